@@ -6,7 +6,7 @@ from llguidance import gbnf_to_lark
 from canter.decoding import grammar_limits
 from canter.decoding.grammar_limits import check_cost
 from canter.decoding.grammar_steps import steps
-from canter.text.rules import json_value
+from canter.text.schema import json_value
 
 RUN = "[a-f]?" * 10_000
 

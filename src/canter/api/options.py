@@ -47,10 +47,13 @@ class OptionKeywords(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None
+    repetition_window: int | None
     logprobs: int | None
     json_schema: Any
     regex: str | None
     grammar: str | None
+    reasoning_budget: int | None
+    cache_salt: str | None
 
 
 def options_from(keywords: Mapping[str, Any]) -> Options:
@@ -94,6 +97,7 @@ def sampling_from(options: Options, defaults: Generation, vocabulary: int) -> Sa
     return Sampling(
         seed=secrets.randbits(64) if options.seed is None else integer("seed", options.seed) % 2**64,
         logit_bias={} if options.logit_bias is None else _logit_bias(options.logit_bias, vocabulary),
+        repetition_window=_window(options.repetition_window),
         logprobs=None if options.logprobs is None else integer("logprobs", options.logprobs),
         **chosen,
     )
@@ -113,6 +117,20 @@ def stops_from(options: Options) -> tuple[str, ...]:
     if any("\ud800" <= character <= "\udfff" for stop in stops for character in stop):
         raise RequestError("stop is not valid Unicode: it has a lone surrogate", "stop")
     return tuple(stop for stop in stops if stop)
+
+
+def salt_from(options: Options) -> bytes:
+    """Of a fixed size, since the cache keeps it."""
+    if options.cache_salt is None:
+        return b""
+    if not isinstance(options.cache_salt, str):
+        raise RequestError(f"cache_salt must be a string, not {brief(options.cache_salt)}", "cache_salt")
+    return hashlib.sha256(options.cache_salt.encode(errors="surrogatepass")).digest()
+
+
+def _window(value: object) -> int | None:
+    window = -1 if value is None else integer("repetition_window", value, -1)
+    return None if window == -1 else window
 
 
 def _number(field: str, value: Any, low: float, high: float) -> float:

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, cast
 
 from canter.api.chat import Dialect
-from canter.api.options import MAX_SAMPLES, integer, sampling_from, stops_from, token_ids
+from canter.api.options import MAX_SAMPLES, integer, salt_from, sampling_from, stops_from, token_ids
 from canter.api.protocol import Chat, Completion, Options, Request
 from canter.api.running import Order
 from canter.checkpoint import Generation
@@ -73,6 +72,8 @@ class Planner:
             end_tokens=frozenset() if options.ignore_eos and not shape.needs_grammar else self._end_tokens,
             score_prompt=score_prompt,
             n=n,
+            salt=salt_from(options),
+            group=request.group,
         )
         self._limits.check(order.job(0, cast(Listener, None)))  # a check calls no listener
         return order
@@ -99,17 +100,16 @@ class Planner:
         return self._dialect.render(chat, limit)
 
     def _completion(self, completion: Completion, limit: int) -> list[int]:
-        prompt, encode = completion.prompt, partial(self.tokenizer.encode, limit=limit)
+        prompt = completion.prompt
         if not completion.suffix:
             if isinstance(prompt, str):
-                return encode(prompt, add_special=True)
+                return self.tokenizer.encode(prompt, add_special=True, limit=limit)
             return token_ids("prompt", prompt)
         if self.tokenizer.fill_in_middle is None:
             raise RequestError("suffix needs fill-in-the-middle tokens, and this model has none", "suffix")
         if not isinstance(prompt, str):
             raise RequestError(f"suffix needs a prompt of text, not {brief(prompt)}", "suffix")
-        prefix, suffix, middle = self.tokenizer.fill_in_middle
-        return self.tokenizer.with_bos([prefix, *encode(prompt), suffix, *encode(completion.suffix), middle])
+        return self.tokenizer.encode_gap(prompt, completion.suffix, limit)
 
 
 def _constraint_option(options: Options) -> str | None:

@@ -27,10 +27,13 @@ class Options:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    repetition_window: int | None = None  # the last tokens that penalties count; None or -1 counts all
     logprobs: int | None = None
     json_schema: Any = None  # a dict or a pydantic model
     regex: str | None = None
     grammar: str | None = None
+    reasoning_budget: int | None = None  # tokens, after which reasoning is closed
+    cache_salt: str | None = None  # only requests with the same salt share prefixes
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Request:
     input: Completion | Chat
     options: Options = Options()
     n: int = 1  # samples of the one prompt
+    group: str | None = None  # requests of one group take their turns as if they were one request
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,22 @@ class Order:
     end_tokens: frozenset[int]
     score_prompt: bool
     n: int
+    salt: bytes
+    group: str | None
 
     def job(self, sample: int, listener: Listener, constraint: Constraint | None = None) -> Job:
         sampling = replace(self.sampling, seed=sample_seed(self.sampling.seed, sample))
-        return Job(self.prompt, listener, sampling, self.max_tokens, self.end_tokens, constraint, self.score_prompt)
+        return Job(
+            prompt=self.prompt,
+            listener=listener,
+            sampling=sampling,
+            max_tokens=self.max_tokens,
+            end_tokens=self.end_tokens,
+            constraint=constraint,
+            score_prompt=self.score_prompt,
+            salt=self.salt,
+            group=self.group,
+        )
 
 
 @dataclass(frozen=True)

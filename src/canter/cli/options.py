@@ -82,10 +82,13 @@ class SamplingFlags:
     presence_penalty: Annotated[float | None, Option(help="Subtracted from tokens already in the answer.")] = None
     frequency_penalty: Annotated[float | None, Option(help="Subtracted once for each time they appear.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Scales down tokens of the prompt and answer.")] = None
+    repetition_window: Annotated[int | None, Option(help="Penalties count only this many of the last tokens.")] = None
     logprobs: Annotated[int | None, Option(help="List each token's logprob, with this many alternatives.")] = None
     json_schema: Annotated[str | None, Option(metavar="FILE|JSON", help="Make the answer fit a JSON Schema.")] = None
     regex: Annotated[str | None, Option(help="Make the answer match a regular expression.")] = None
     grammar: Annotated[str | None, Option(metavar="FILE|TEXT", help="Make it follow a Lark or GBNF grammar.")] = None
+    reasoning_budget: Annotated[int | None, Option(help="Close reasoning after this many tokens.")] = None
+    cache_salt: Annotated[str | None, Option(help="Share prefixes only with requests that have this salt.")] = None
 
     def keywords(self) -> dict[str, Any]:
         """Reads any files that the flags name."""

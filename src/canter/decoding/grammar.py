@@ -15,7 +15,8 @@ from canter.decoding.grammar_limits import MAX_STACK_MEGABYTES, check_cost, seri
 from canter.errors import RequestError, UnsupportedError
 from canter.text.answer import Shape
 from canter.text.pieces import Pieces
-from canter.text.rules import check_size, json_value
+from canter.text.rules import check_size
+from canter.text.schema import json_value
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SPECIAL = b"\xff"  # llguidance never takes a token that starts with this byte for text

@@ -20,6 +20,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repetition_window: int | None = None  # the last tokens that the three penalties count; None counts all
     logprobs: int | None = None  # how many alternatives, up to MAX_LOGPROBS; None computes no logprob at all
 
 

@@ -61,6 +61,8 @@ class Job:
     end_tokens: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     score_prompt: bool = False  # needs `sampling.logprobs`
+    salt: bytes = b""  # only jobs with the same salt share prefixes
+    group: str | None = None  # the jobs of a group share one turn; by default, those that are submitted together
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from canter.api.protocol import Backend, Chunk, ToolCallDelta
 from canter.engine.job import Token
 from canter.server.bodies import Generation, Object
 from canter.server.failures import Failure
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
+from canter.server.logprobs import listed
 
 
 class Writer(ABC):
@@ -56,16 +55,7 @@ class Writer(ABC):
         return b": keep-alive\n\n"
 
     def logprobs(self, tokens: Sequence[Token]) -> list[Object]:
-        """Tokens with their alternatives, as chat completions, Responses and Ollama all list them."""
-
-        def entry(token: int, logprob: float | None) -> Object:
-            spelling = self.backend.token_bytes(token)
-            return {"token": spelling.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(spelling)}
-
-        return [
-            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
-            for token in tokens
-        ]
+        return listed(tokens, self.backend.token_bytes)
 
 
 @dataclass
@@ -161,10 +151,6 @@ def new_id(prefix: str) -> str:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
-
-
-def finite(logprob: float | None) -> float | None:
-    return logprob and max(logprob, _LEAST_LOGPROB)
 
 
 def parse_arguments(text: str) -> Object | None:

@@ -4,15 +4,10 @@ Its lexer is greedy and never backs up, so free text and the marker that ends it
 """
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 ANY = "/(?s:.*)/"
 MAX_SOURCE = 4_000_000  # characters
-
-# One line, spaced as templates write it. With no choice of white space, a model cannot pad for ever, and keys and
-# punctuation are forced text that lookahead gets for nothing.
-_JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
 def literal(text: str) -> str:
@@ -26,11 +21,6 @@ def without(marker: str) -> str:
 
 def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
-
-
-def json_value(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-    """With `lenient`, a keyword that cannot be enforced is a warning and not an error."""
-    return "%json " + json.dumps({**schema, "x-guidance": {**_JSON_STYLE, "lenient": lenient}}, allow_nan=False)
 
 
 def check_size(characters: int) -> None:

@@ -61,6 +61,14 @@ class Tokenizer:
                 tokens = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return [*self.with_bos(tokens), *self._vocabulary.trailing] if add_special else tokens
 
+    def encode_gap(self, prefix: str, suffix: str, limit: int | None = None) -> list[int]:
+        """A prompt that asks for the text between these two. The model must have `fill_in_middle`."""
+        assert self.fill_in_middle
+        before, after, middle = self.fill_in_middle
+        return self.with_bos(
+            [before, *self.encode(prefix, limit=limit), after, *self.encode(suffix, limit=limit), middle]
+        )
+
     def prepare(self) -> None:
         """Index the whole vocabulary now. A server would otherwise pause for it during an early request."""
         _ = self._encoder

@@ -12,10 +12,10 @@ from canter.engine.job import Token
 from canter.errors import RequestError
 from canter.server.bodies import Alternatives, Count, Ids, Many, Object
 from canter.server.dialects.choices import ChoicesBody, ChoicesWriter
+from canter.server.logprobs import finite
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
 from canter.server.settings import Settings
-from canter.server.writers import finite
 
 _MAX_TOKENS = 16  # OpenAI's default
 

@@ -7,7 +7,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from canter.errors import RequestError
-from canter.text.rules import json_value
+from canter.text.schema import json_value
 
 NAME = re.compile(r"[\w.:/-]*")
 MAX_TOOLS = 512
