@@ -8,7 +8,12 @@ import canter
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    [("README", "Paris"), ("docs/python", "Paris"), ("docs/structured-output", "get_weather {'city'")],
+    [
+        ("README", "Paris"),
+        ("docs/python", "Paris"),
+        ("docs/structured-output", "Rex"),
+        ("docs/tools", "get_weather {'city'"),
+    ],
 )
 def test_the_examples_run(real_model, page, printed, capsys):
     text = (Path(__file__).parents[2] / f"{page}.md").read_text(encoding="utf-8")
