@@ -11,9 +11,9 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from canter.checkpoint import HubText
 from canter.text.tokenizer import Tokenizer
 from canter.text.tools.function import Function
-from canter.text.tools.json_calls import Generic, Hermes, Llama, MistralArgs, MistralList
-from canter.text.tools.python_calls import Lfm
-from canter.text.tools.tagged_calls import GLM, QWEN_XML
+from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
+from canter.text.tools.pythonic import Lfm
+from canter.text.tools.tagged import GLM, QWEN_XML
 
 END, START = "<|im_end|>", "<|im_start|>"
 CONTROLS = [END, START, "<|eot_id|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", *Lfm.markers]

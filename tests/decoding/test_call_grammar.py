@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from canter.errors import RequestError
-from canter.text.answer import Answer, ToolUse
+from canter.text.answer import AnswerParser, ToolUse
 from canter.text.tools.function import Function
 from tests.api.toys import FUNCTIONS, WRITTEN, joined_calls, tool
 from tests.decoding.test_grammar import THINK, Pet, compiled, walker
@@ -34,7 +34,7 @@ def test_tools_with_a_schema_give_a_call_or_the_schema(format, written):
     grammar, shape = compiled("json_schema", schema, tools=ToolUse(format, FUNCTIONS))
     note = json.dumps({"note": written}, ensure_ascii=False)
     assert [text for text in (written, note, "Hello", "{}") if walker().accepts(grammar, text)] == [written, note]
-    answer = Answer(walker().pieces, shape)
+    answer = AnswerParser(walker().pieces, shape)
     answer.feed(note)
     answer.end()
     assert answer.take() == (note, "", [])

@@ -11,7 +11,7 @@ import pytest
 
 from canter.decoding.grammar import Grammars
 from canter.errors import RequestError
-from canter.text.answer import Answer, Shape
+from canter.text.answer import AnswerFormat, AnswerParser
 from canter.text.pieces import Pieces
 from canter.text.reasoning import Reasoning
 from tests.api.toys import END, START, WRITTEN, toy_tokenizer
@@ -52,7 +52,7 @@ class Walker:
 
     def wander(self, grammar, shape, rng, exits=()):
         """A random answer, steered now and then into one of `exits` so that free text ends."""
-        grammar, answer, queued = grammar.copy(), Answer(self.pieces, shape), []
+        grammar, answer, queued = grammar.copy(), AnswerParser(self.pieces, shape), []
         exits = [self.tokenizer.encode(text) for text in ('"', "]", "}", ",", END, *exits)]
         for _ in range(5000):
             allowed = self.allowed(grammar)
@@ -75,7 +75,7 @@ def walker(sentencepiece=False):
 
 
 def compiled(field=None, value=None, sentencepiece=False, **shape):
-    shape = Shape(constrained=field is not None, **shape)
+    shape = AnswerFormat(constrained=field is not None, **shape)
     return walker(sentencepiece).grammars.compile(shape, field, value), shape
 
 

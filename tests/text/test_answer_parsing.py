@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from canter.text.answer import Answer, Shape, ToolUse
+from canter.text.answer import AnswerFormat, AnswerParser, ToolUse
 from canter.text.pieces import Pieces
 from canter.text.reasoning import Reasoning
 from canter.text.scanner import Scanner
@@ -17,7 +17,7 @@ each_format = pytest.mark.parametrize(("format", "written"), WRITTEN.values(), i
 
 
 def read(pieces, shape, stream=False):
-    answer = Answer(Pieces(toy_tokenizer()), shape, stream=stream)
+    answer = AnswerParser(Pieces(toy_tokenizer()), shape, stream=stream)
     for piece in pieces:
         answer.feed(piece)
     answer.end()
@@ -26,7 +26,7 @@ def read(pieces, shape, stream=False):
 
 
 def read_calls(text, format, functions=FUNCTIONS):
-    text, _, calls, _ = read([text], Shape(tools=ToolUse(format, functions)))
+    text, _, calls, _ = read([text], AnswerFormat(tools=ToolUse(format, functions)))
     return text, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
@@ -44,7 +44,7 @@ def damage(text, rng):
 
 
 def text_of(tokens, shape, tokenizer):
-    answer = Answer(Pieces(tokenizer), shape)
+    answer = AnswerParser(Pieces(tokenizer), shape)
     for token in tokens:
         answer.add(token)
     answer.end()
@@ -58,20 +58,20 @@ def test_any_tokens_give_the_text_of_their_bytes(sentencepiece):
     for _ in range(300):
         tokens = rng.choices(plain, k=8) + tokenizer.encode("日本🙂")[: rng.randrange(12)]
         expected = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
-        assert text_of(tokens, Shape(), tokenizer) == expected
+        assert text_of(tokens, AnswerFormat(), tokenizer) == expected
 
 
 def test_the_sentencepiece_space_is_dropped_only_where_a_turn_opens():
     tokenizer = toy_tokenizer(sentencepiece=True)
     tokens = tokenizer.encode("Hello world")
-    assert text_of(tokens, Shape(opens_turn=True), tokenizer) == "Hello world"
-    assert text_of(tokens, Shape(), tokenizer) == " Hello world"
-    assert text_of(toy_tokenizer().encode(" Hello"), Shape(opens_turn=True), toy_tokenizer()) == " Hello"
+    assert text_of(tokens, AnswerFormat(opens_turn=True), tokenizer) == "Hello world"
+    assert text_of(tokens, AnswerFormat(), tokenizer) == " Hello world"
+    assert text_of(toy_tokenizer().encode(" Hello"), AnswerFormat(opens_turn=True), toy_tokenizer()) == " Hello"
 
 
 def test_control_tokens_and_spare_logits_add_no_text():
     tokenizer = toy_tokenizer()
-    assert text_of([*tokenizer.encode(f"a{START}b"), len(tokenizer) + 3], Shape(), tokenizer) == "ab"
+    assert text_of([*tokenizer.encode(f"a{START}b"), len(tokenizer) + 3], AnswerFormat(), tokenizer) == "ab"
 
 
 def test_stops_agree_with_a_search_of_every_prefix():
@@ -81,7 +81,7 @@ def test_stops_agree_with_a_search_of_every_prefix():
         stops = tuple("".join(rng.choices("ab.", k=rng.randint(1, 5))) for _ in range(3))
         met = [(end, -len(s), s) for end in range(len(text) + 1) for s in stops if text[:end].endswith(s)]
         end, _, stop = min(met, default=(len(text), 0, None))
-        assert read(split(text, rng), Shape(stops)) == (text[:end].removesuffix(stop or ""), "", [], stop)
+        assert read(split(text, rng), AnswerFormat(stops)) == (text[:end].removesuffix(stop or ""), "", [], stop)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_stops_agree_with_a_search_of_every_prefix():
     ],
 )
 def test_reasoning_is_split_from_the_answer(tags, written, reasoning, text):
-    assert read(written, Shape(reasoning=tags)) == (text, reasoning, [], None)
+    assert read(written, AnswerFormat(reasoning=tags)) == (text, reasoning, [], None)
 
 
 @each_format
@@ -113,7 +113,7 @@ def test_text_around_calls_is_kept(format, written):
 
 @each_format
 def test_a_call_inside_reasoning_is_only_reasoning(format, written):
-    shape = Shape(reasoning=BEGUN, tools=ToolUse(format, FUNCTIONS))
+    shape = AnswerFormat(reasoning=BEGUN, tools=ToolUse(format, FUNCTIONS))
     assert read([written, "</think>No."], shape) == ("No.", written, [], None)
 
 
@@ -135,7 +135,7 @@ def test_a_call_that_is_cut_off_is_text(format, written):
 @pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 def test_any_split_of_damaged_text_reads_the_same_and_loses_nothing(format, written, stream):
     rng = random.Random(3)
-    shape = Shape(("STOP",), THINK, ToolUse(format, FUNCTIONS, required=stream))
+    shape = AnswerFormat(("STOP",), THINK, ToolUse(format, FUNCTIONS, required=stream))
     for _ in range(150):
         text = damage(rng.choice(["", "So ", "<think>Hm</think>\n"]) + written, rng)
         whole = answer, _, calls, stop = read([text], shape, stream)
@@ -153,7 +153,7 @@ def test_held_text_is_never_read_again(format, written, monkeypatch):
     monkeypatch.setattr(Scanner, "feed", lambda self, text: (feed(self, text), carried.append(len(self._text))))
     head = written[: written.index("Zürich")]
     for start, piece in [("", " "), ("", "a"), ("", head), (head, "a"), (head, '"['), ("<think>", "</thin")]:
-        read([start, *[piece] * 500], Shape(("a" * 50 + "b",), THINK, ToolUse(format, FUNCTIONS)))
+        read([start, *[piece] * 500], AnswerFormat(("a" * 50 + "b",), THINK, ToolUse(format, FUNCTIONS)))
     assert max(carried) < len(head) + 20
 
 

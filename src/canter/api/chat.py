@@ -1,11 +1,11 @@
-"""A chat's prompt, and the shape of the answer that may follow it."""
+"""A chat's prompt, and the format of the answer that may follow it."""
 
 from collections.abc import Mapping
 from reprlib import repr as brief
 
 from canter.api.protocol import Chat
 from canter.errors import RequestError
-from canter.text.answer import Shape, ToolUse
+from canter.text.answer import AnswerFormat, ToolUse
 from canter.text.reasoning import Reasoning
 from canter.text.template import ChatTemplate
 from canter.text.template_messages import checked, plain, text_of
@@ -27,7 +27,7 @@ class Dialect:
         self.reasoning = Reasoning.of(template.source)
         self.markers = (*self._calls.markers, *((self.reasoning.start, self.reasoning.end) if self.reasoning else ()))
 
-    def render(self, chat: Chat, limit: int) -> tuple[list[int], Shape]:
+    def render(self, chat: Chat, limit: int) -> tuple[list[int], AnswerFormat]:
         tool_use = self._tool_use(chat)
         messages, tools = self._calls.conversation(checked(chat.messages), plain(chat.tools))
         continues = chat.continue_final_message
@@ -47,7 +47,7 @@ class Dialect:
             if reasoning and reasoning.begun and chat.reasoning is False:  # the template has no switch
                 tokens += self._tokenizer.encode(f"\n{reasoning.end}\n\n")
                 reasoning = None
-        return tokens, Shape(reasoning=reasoning, tools=tool_use, opens_turn=not continues)
+        return tokens, AnswerFormat(reasoning=reasoning, tools=tool_use, opens_turn=not continues)
 
     def _tool_use(self, chat: Chat) -> ToolUse | None:
         functions = Function.all_of(chat.tools)

@@ -15,7 +15,7 @@ from canter.decoding.grammar import Grammars
 from canter.decoding.settings import Constraint
 from canter.engine.job import Listener
 from canter.errors import CanterError, ContextLengthError, RequestError
-from canter.text.answer import Shape
+from canter.text.answer import AnswerFormat
 from canter.text.pieces import Pieces
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
@@ -60,16 +60,16 @@ class Planner:
         if score_prompt and sampling.logprobs is None:
             sampling = replace(sampling, logprobs=0)
 
-        prompt, shape = self.render(given, self._limits.context)
-        shape = replace(shape, stops=stops, constrained=constraint is not None)
+        prompt, answer_format = self.render(given, self._limits.context)
+        answer_format = replace(answer_format, stops=stops, constrained=constraint is not None)
         order = Order(
             prompt=prompt,
             sampling=sampling,
-            shape=shape,
+            answer_format=answer_format,
             rule=(constraint, getattr(options, constraint) if constraint else None),
             max_tokens=max_tokens,
             # A grammar that is complete allows nothing but an end token, so there it cannot be ignored.
-            end_tokens=frozenset() if options.ignore_eos and not shape.needs_grammar else self._end_tokens,
+            end_tokens=frozenset() if options.ignore_eos and not answer_format.needs_grammar else self._end_tokens,
             score_prompt=score_prompt,
             n=n,
             salt=salt_from(options),
@@ -80,20 +80,26 @@ class Planner:
 
     def constraint(self, order: Order) -> Callable[[], Constraint] | None:
         """Compile the order's grammar, if it needs one, into a maker of each sample's constraint."""
-        return self._grammars.compile(order.shape, *order.rule).copy if order.shape.needs_grammar else None
+        return (
+            self._grammars.compile(order.answer_format, *order.rule).copy if order.answer_format.needs_grammar else None
+        )
 
     def pieces(self, order: Order) -> Pieces:
-        return self._pieces.showing(order.shape.stops)
+        return self._pieces.showing(order.answer_format.stops)
 
-    def render(self, given: Chat | Completion, limit: int) -> tuple[list[int], Shape]:
+    def render(self, given: Chat | Completion, limit: int) -> tuple[list[int], AnswerFormat]:
         """The prompt, and what may follow it. Text that is far beyond `limit` tokens is refused."""
         try:
-            return self._chat(given, limit) if isinstance(given, Chat) else (self._completion(given, limit), Shape())
+            return (
+                self._chat(given, limit)
+                if isinstance(given, Chat)
+                else (self._completion(given, limit), AnswerFormat())
+            )
         except ContextLengthError as error:
             message = f"{error}; the context is {self._limits.context} tokens"
             raise ContextLengthError(message, "messages" if isinstance(given, Chat) else "prompt") from None
 
-    def _chat(self, chat: Chat, limit: int) -> tuple[list[int], Shape]:
+    def _chat(self, chat: Chat, limit: int) -> tuple[list[int], AnswerFormat]:
         if self._dialect is None:
             message = "this model has no chat template: give it a plain prompt, or load it with chat_template"
             raise RequestError(message, "messages")

@@ -15,7 +15,7 @@ from canter.api.results import Result, merge
 from canter.decoding.settings import Constraint, Sampling
 from canter.engine.job import Ending, Job, Listener, Token, Usage
 from canter.errors import CanterError
-from canter.text.answer import Answer, Shape
+from canter.text.answer import AnswerFormat, AnswerParser
 from canter.text.pieces import Pieces
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Order:
 
     prompt: Sequence[int]
     sampling: Sampling
-    shape: Shape
+    answer_format: AnswerFormat
     rule: tuple[str | None, Any]  # the name and value of the option, if any, that constrains the text
     max_tokens: int | None
     end_tokens: frozenset[int]
@@ -191,7 +191,7 @@ class _Listener:
         self._index = index
         self._mailbox = mailbox
         self._stream = stream
-        self._answer = Answer(plan.pieces, plan.shape, stream=stream)
+        self._answer = AnswerParser(plan.pieces, plan.answer_format, stream=stream)
         self._tokens: list[Token] = []
         self._prompt_tokens: Sequence[Token] = ()
 

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 
 from canter.decoding.grammar_limits import MAX_STACK_MEGABYTES, check_cost, serialized
 from canter.errors import RequestError, UnsupportedError
-from canter.text.answer import Shape
+from canter.text.answer import AnswerFormat
 from canter.text.pieces import Pieces
 from canter.text.rules import check_size
 from canter.text.schema import json_value
@@ -88,14 +88,16 @@ class Grammars:
         if self._end_tokens:
             self._vocabulary()
 
-    def compile(self, shape: Shape, field: str | None, value: Any) -> Grammar:
+    def compile(self, answer_format: AnswerFormat, field: str | None, value: Any) -> Grammar:
         """The grammar of a whole answer. `field` names the option, if any, whose `value` constrains its text."""
         if field is None:
-            return self._compile("tools", lambda: [shape.grammar("")])
+            return self._compile("tools", lambda: [answer_format.grammar("")])
         alone = self._compile(field, lambda: [_lark(field, value)])
-        if shape.reasoning is None and shape.tools is None:
+        if answer_format.reasoning is None and answer_format.tools is None:
             return alone
-        return self._compile("tools" if shape.tools else field, lambda: [shape.grammar("@part1"), _lark(field, value)])
+        return self._compile(
+            "tools" if answer_format.tools else field, lambda: [answer_format.grammar("@part1"), _lark(field, value)]
+        )
 
     def _compile(self, field: str, write: Callable[[], list[str]]) -> Grammar:
         try:

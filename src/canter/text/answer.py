@@ -28,7 +28,7 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
-class Shape:
+class AnswerFormat:
     """What an answer may hold."""
 
     stops: tuple[str, ...] = ()
@@ -60,27 +60,31 @@ class Shape:
         return rules.source(f"{reasoning} {either(choices)}")
 
 
-class Answer:
+class AnswerParser:
     """Holds back whatever might yet prove to be part of a character, a stop string or a marker.
 
     A call is given whole once it has parsed, so that a malformed one can be given as text instead. Only when the answer
     is streamed, and a grammar vouches for its calls, are their arguments given as they come.
     """
 
-    def __init__(self, pieces: Pieces, shape: Shape, *, stream: bool = False) -> None:
+    def __init__(self, pieces: Pieces, answer_format: AnswerFormat, *, stream: bool = False) -> None:
         self.stop: str | None = None  # the stop string that ended it
         self.called = False
         self._pieces = pieces
-        self._shape = shape
-        self._opening = shape.opens_turn and not shape.constrained
+        self._answer_format = answer_format
+        self._opening = answer_format.opens_turn and not answer_format.constrained
         self._undecoded = b""
-        self._stops = Markers(*shape.stops) if shape.stops else None
+        self._stops = Markers(*answer_format.stops) if answer_format.stops else None
         self._maybe_stop = ""
-        self._text = _Output(trim=shape.tools is not None and not shape.constrained)
+        self._text = _Output(trim=answer_format.tools is not None and not answer_format.constrained)
         self._reasoning = _Output(trim=True)
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
-        self._reader = self._read(eager=stream and shape.needs_grammar) if shape.reasoning or shape.tools else None
+        self._reader = (
+            self._read(eager=stream and answer_format.needs_grammar)
+            if answer_format.reasoning or answer_format.tools
+            else None
+        )
 
     def add(self, token: int) -> bool:
         """Take the next token, and say whether the answer goes on."""
@@ -113,11 +117,15 @@ class Answer:
         return self._text.take(), self._reasoning.take(), deltas
 
     def _read(self, eager: bool) -> Reading[None]:
-        scanner, shape = self._scanner, self._shape
-        if shape.reasoning and (yield from shape.reasoning.read(scanner, self._reasoning.add, exact=shape.constrained)):
+        scanner, answer_format = self._scanner, self._answer_format
+        if answer_format.reasoning and (
+            yield from answer_format.reasoning.read(scanner, self._reasoning.add, exact=answer_format.constrained)
+        ):
             scanner.taken()
-        if shape.tools and shape.tools.functions:
-            yield from self._read_calls(shape.tools.format, Calls(shape.tools.functions, scanner, self._call, eager))
+        if answer_format.tools and answer_format.tools.functions:
+            yield from self._read_calls(
+                answer_format.tools.format, Calls(answer_format.tools.functions, scanner, self._call, eager)
+            )
         else:
             self._say(scanner.taken())
             yield from scanner.until(_NO_MARKERS, self._say)
@@ -125,7 +133,7 @@ class Answer:
     def _read_calls(self, format: CallFormat, calls: Calls) -> Reading[None]:
         scanner = self._scanner
         # In constrained text an opener is only text: inside a JSON string, say.
-        openers = Markers(format.opener) if format.opener and not self._shape.constrained else _NO_MARKERS
+        openers = Markers(format.opener) if format.opener and not self._answer_format.constrained else _NO_MARKERS
         while True:
             try:
                 yield from scanner.expect(format.opener)

@@ -1,9 +1,9 @@
 """Which call format a chat template teaches."""
 
 from canter.text.tools.calls import CallFormat
-from canter.text.tools.json_calls import Generic, Hermes, Llama, MistralArgs, MistralList
-from canter.text.tools.python_calls import Lfm
-from canter.text.tools.tagged_calls import GLM, QWEN_XML
+from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
+from canter.text.tools.pythonic import Lfm
+from canter.text.tools.tagged import GLM, QWEN_XML
 
 # The first format whose signs are all in the template's source
 _SIGNS: tuple[tuple[CallFormat, tuple[str, ...]], ...] = (
