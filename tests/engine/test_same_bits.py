@@ -72,16 +72,19 @@ def test_cached_and_cold_with_an_edited_tail(model, rng, shared):
     assert np.array_equal(logits, model.cold(second)[start:])
 
 
-def test_preempted_and_not(model, rng):
-    tokens = random_tokens(rng, 330)
-    lease = model.open(tokens)
+def test_preempted_and_not(model):
+    tokens = random_tokens(np.random.default_rng(8), 330)  # of which no other test has cached a prefix
+    lease, stretches = model.open(tokens), []
     for stop in (20, 150, 281, 330):
         start = lease.length
-        assert np.array_equal(model.read(lease, tokens[:stop], chunk=11), (expected := model.cold(tokens))[start:stop])
+        stretches.append((start, stop, model.read(lease, tokens[:stop], chunk=11)))
         model.cache.close(lease)
         lease = model.open(tokens[:stop], cached=True)
     model.cache.close(lease)
-    assert len(expected) == 330
+    expected = model.cold(tokens)  # only now, or the stretches would resume from the state that this leaves
+    for start, stop, logits in stretches:
+        assert np.array_equal(logits, expected[start:stop])
+    assert start >= 256  # the last went on from what the one before it had left, whatever the kind of state
 
 
 @pytest.mark.parametrize("start", [1, 30, 125, 127, 254])  # before the edges of pages, chunks and snapshots
