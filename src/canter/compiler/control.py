@@ -36,7 +36,7 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[V
         counter.value = index + step
 
 
-def turns(count: Index, step: int = 1) -> Iterator[Value]:
+def nonempty_loop(count: Index, step: int = 1) -> Iterator[Value]:
     """As `loop`, for a count that is at least 1. With no path around the body, sums stay in their registers."""
     builder, counter = active().builder, Var(0)
     body, after = builder.append_basic_block(), builder.append_basic_block()

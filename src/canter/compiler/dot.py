@@ -122,10 +122,11 @@ def _avx2(operands: Operands, quads: range, tile: Sums) -> None:
         return operands.scale(index).view(i16) if operands.scale else full(1, i16, 16)
 
     scale = cache(scale) if spare else scale
-    for together in [range(count)] if spare else [range(plane, plane + 1) for plane in range(count)]:
+    passes = [range(count)] if spare else [range(plane, plane + 1) for plane in range(count)]
+    for pass_planes in passes:
         for start in range(0, len(quads), run):
-            sums = _accumulate(operands, quads[start : start + run], together, step)
-            for place, (index, plane) in enumerate(product(range(operands.vectors), together)):
+            sums = _accumulate(operands, quads[start : start + run], pass_planes, step)
+            for place, (index, plane) in enumerate(product(range(operands.vectors), pass_planes)):
                 factor = scale(index) << 4 * plane
                 for token in range(operands.tokens):
                     _add(tile, (index, token), _call("llvm.x86.avx2.pmadd.wd", i32, 8, sums[place, token], factor))

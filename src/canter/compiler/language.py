@@ -1,6 +1,6 @@
 """All that a kernel is written with."""
 
-from canter.compiler.control import cases, loop, repeat_while, turns, when
+from canter.compiler.control import cases, loop, nonempty_loop, repeat_while, when
 from canter.compiler.dot import Operands, can_permute, dot, permute, planes, prepare_codes, prepare_scale, translate
 from canter.compiler.dtypes import UNSIGNED, DType, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from canter.compiler.functions import (
@@ -32,9 +32,9 @@ from canter.compiler.teams import (
     butterfly,
     member,
     parallel,
+    team_loop,
     team_size,
     threads_for,
-    together,
     update,
     vector_lanes,
     warps,
@@ -85,6 +85,7 @@ __all__ = [
     "maximum",
     "member",
     "minimum",
+    "nonempty_loop",
     "pack_bits",
     "parallel",
     "permute",
@@ -99,13 +100,12 @@ __all__ = [
     "scratch",
     "sqrt",
     "target",
+    "team_loop",
     "team_size",
     "threads_for",
-    "together",
     "total",
     "translate",
     "transpose",
-    "turns",
     "u8",
     "u16",
     "u32",

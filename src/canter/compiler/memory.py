@@ -135,7 +135,7 @@ def constants(values: NDArray[np.generic], dtype: type[U]) -> Ptr[U]:
 
 
 class Var:
-    """A value that changes across branches and the turns of a loop."""
+    """A value that changes across branches and the iterations of a loop."""
 
     def __init__(self, initial: Number) -> None:
         (self._initial,) = unify(initial)

@@ -70,8 +70,8 @@ def _divided(size: int) -> Iterator[None]:
     barrier()
 
 
-def together(start: Index, stop: Index | None = None, step: int = 1, *, size: int = 1) -> Iterator[Value]:
-    """As `loop`, with turns that do not depend on each other dealt to threads. All are done when it ends."""
+def team_loop(start: Index, stop: Index | None = None, step: int = 1, *, size: int = 1) -> Iterator[Value]:
+    """As `loop`, with independent iterations dealt to threads. All are done when it ends."""
     first, last = (0, start) if stop is None else (start, stop)
     size = min(size, team_size())
     if (parts := team_size() // size) > 1:
@@ -81,8 +81,8 @@ def together(start: Index, stop: Index | None = None, step: int = 1, *, size: in
 
 
 def warps(start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Value]:
-    """As `together`, with each turn run by a warp as a team of its own."""
-    return together(start, stop, step, size=WARP)
+    """As `team_loop`, with each iteration run by a warp as a team of its own."""
+    return team_loop(start, stop, step, size=WARP)
 
 
 @contextmanager

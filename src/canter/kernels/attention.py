@@ -99,7 +99,7 @@ def capped(scores: Value, softcap: float | None) -> Value:
 
 def clear(partial: Ptr[f32], size: int) -> None:
     lanes = vector_lanes(gcd(size, 16))
-    for index in together(0, size, lanes):
+    for index in team_loop(0, size, lanes):
         partial.store(index, full(0.0, f32, lanes))
     with alone():
         partial[size], partial[size + 1] = LOWEST, 0.0
@@ -133,7 +133,7 @@ def attend(
             for index in loop(piece.rows):
                 row = rows[piece.row + index]
                 oldest = maximum(low, _oldest(row.position, window))
-                for place in together(maximum(first, row.trunk_end), minimum(stop, row.place + 1)):
+                for place in team_loop(maximum(first, row.trunk_end), minimum(stop, row.place + 1)):
                     guess = rows[piece.row + (place - start.place)]
                     with when((guess.end <= piece.row + index) | (guess.position < oldest) | (guess.position >= high)):
                         for member in loop(heads.group):
@@ -181,16 +181,16 @@ class Tile(ABC):
         """Turn a query's scores from `low` to `high` into weights, and the others into zeros."""
         scores, lanes = self.scores + query * SPAN, target().lanes
         with when((low > 0) | (high < (places + lanes - 1) // lanes * lanes)):
-            for place in together(0, places, lanes):
+            for place in team_loop(0, places, lanes):
                 each = iota(lanes) + place.to(i32)
                 scores.store(
                     place, where((each >= low.to(i32)) & (each < high.to(i32)), scores.load(place, lanes), -inf)
                 )
         peaks, weights = Var(full(LOWEST, f32, lanes)), Var(full(0, i32, lanes))
-        for place in together(0, places, lanes):
+        for place in team_loop(0, places, lanes):
             peaks.value = maximum(scores.load(place, lanes), peaks.value)
         largest = across(maximum, reduce(maximum, peaks.value))
-        for place in together(0, places, lanes):
+        for place in team_loop(0, places, lanes):
             weight = decay(scores.load(place, lanes) - largest)
             scores.store(place, weight)
             weights.value += (weight + 1.0).view(i32) - full(1.0, f32).view(i32)  # in units of 2⁻²³

@@ -98,7 +98,7 @@ class Epilogue:
                     return FUNCTIONS[function](*(evaluate(operand, offset) for operand in operands))
             return full(expression, f32, lanes)
 
-        for offset in together(0, count, lanes):
+        for offset in team_loop(0, count, lanes):
             result.store(offset, evaluate(self.expression, offset))
         for write in self.writes:
             if layout := write.activations:

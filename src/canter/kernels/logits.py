@@ -44,7 +44,7 @@ def each_row(count: Ptr[i64], rules: Table[Rule], logits: Rows[f32]) -> Iterator
 @kernel
 def apply_bias(count: Ptr[i64], rules: Table[Rule], rows: Rows[f32]) -> None:
     for _, rule, logits in each_row(count, rules, rows):
-        for index in together(rule.bias_count):
+        for index in team_loop(rule.bias_count):
             logits[pointer(rule.bias, i32)[2 * index]] += pointer(rule.bias, f32)[2 * index + 1]
 
 
@@ -63,10 +63,10 @@ def apply_penalties(
 
         def seen() -> Iterator[tuple[Value, Value]]:
             """Each token so far, and whether it is in the answer."""
-            for index in together(rule.history_length):
+            for index in team_loop(rule.history_length):
                 yield pointer(rule.history, i32)[index], index >= rule.prompt_length
             own = batch[wanted[row]]
-            for index in together(wanted[row] - (own.place - own.trunk_end), wanted[row] + 1):
+            for index in team_loop(wanted[row] - (own.place - own.trunk_end), wanted[row] + 1):
                 with when(batch[index].end > wanted[row]):
                     yield batch[index].token, index >= 0
 
@@ -89,6 +89,6 @@ def apply_bitmask(count: Ptr[i64], rules: Table[Rule], rows: Rows[f32], *, vocab
     """Set the logit of every token whose bit is clear to minus infinity."""
     lanes = vector_lanes(WORD)
     for _, rule, logits in each_row(count, rules, rows):
-        for token in together(0, where(rule.mask != 0, vocabulary, 0), lanes):
+        for token in team_loop(0, where(rule.mask != 0, vocabulary, 0), lanes):
             keep = unpack_bits(pointer(rule.mask, u32)[token // WORD] >> (token % WORD).to(u32))[:lanes]
             logits.store(token, where(keep, logits.load(token, lanes), -inf))

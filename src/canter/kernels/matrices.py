@@ -52,7 +52,7 @@ def embed(
         index = rows[row].position if by_position else rows[row].token
         index = minimum(maximum(index, held.start), held[-1]) - held.start if held else index
         values = scratch(f32, epilogue.width)
-        for block in together(weights.blocks):
+        for block in team_loop(weights.blocks):
             _decode(format, weights.strip(index // STRIP).block(index % STRIP, block), values + block * format.size)
         epilogue.emit(buffers, row, 0, epilogue.width, from_memory(values))
 

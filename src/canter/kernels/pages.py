@@ -54,7 +54,7 @@ def rope_angles(
     """Each row's cosines and then its sines, once a step for all the layers."""
     lanes = vector_lanes(math.gcd(half, 8))
     for row in parallel(count[0], threads_for(half)):
-        for index in together(0, half, lanes):
+        for index in team_loop(0, half, lanes):
             turns = frequencies.load(index, lanes).to(f64) * (rows[row].position.to(f64) / math.tau)
             for part, value in enumerate(cosine_and_sine(turns)):
                 angles.store((2 * row + part) * half + index, value * magnitude)
@@ -73,12 +73,12 @@ def store_keys(
     size, lanes = heads.size, vector_lanes(math.gcd(heads.size, half, 16))
 
     def turn(row: Value, source: Ptr[f32], result: Ptr[f32], factor: float) -> None:
-        for index in together(0, half, lanes):
+        for index in team_loop(0, half, lanes):
             cosine, sine = (angles.load((2 * row + part) * half + index, lanes) for part in range(2))
             x, y = source.load(index, lanes), source.load(half + index, lanes)
             result.store(index, fma(x, cosine, -(y * sine)) * factor)
             result.store(half + index, fma(y, cosine, x * sine) * factor)
-        for index in together(2 * half, size, lanes):
+        for index in team_loop(2 * half, size, lanes):
             result.store(index, source.load(index, lanes) * factor)
 
     for item in parallel(heads.keys * count[0], threads_for(size)):
@@ -86,7 +86,7 @@ def store_keys(
         page, place = heads.pages_of(tables, rows[row])[rows[row].place // PAGE], rows[row].place % PAGE
         key, value = scratch(f32, size), values[row] + head * size
         turn(row, keys[row] + head * size, key, 1.0)
-        for index in together(0, size, lanes):
+        for index in team_loop(0, size, lanes):
             halves = _finite_halves(key.load(index, lanes))
             for lane in range(lanes):
                 heads.keys_at(layer, page, head)[(index + lane) * PAGE + place] = halves[lane]
@@ -124,7 +124,7 @@ def move_keys(
             old_values, new_values = (
                 heads.values_at(layer, page, head) for page in (move.source_page, move.target_page)
             )
-            for element in together(heads.size):
+            for element in team_loop(heads.size):
                 new_keys[element * PAGE + move.target] = old_keys[element * PAGE + move.source]
                 if not heads.latent:
                     new_values[move.target * heads.size + element] = old_values[move.source * heads.size + element]

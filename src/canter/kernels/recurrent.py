@@ -30,7 +30,7 @@ def _scan(
         for row in loop(count):
             before, after = (slots[slot] for slot in (rows[row].source, rows[row].target))
             first = rows[row].position == 0
-            for offset in together(0, span, lanes):
+            for offset in team_loop(0, span, lanes):
                 results.store(offset, step(row, item * span + offset, lanes, first, before, after))
             epilogue.emit(buffers, row, item * span, span, from_memory(results))
 

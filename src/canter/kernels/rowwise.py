@@ -9,7 +9,7 @@ from canter.kernels.epilogue import Epilogue, from_memory
 def copy(destination: Ptr[f32], source: Ptr[f32], count: int) -> None:
     lanes = vector_lanes(16)
     whole = count - count % lanes
-    for index in together(0, whole, lanes):
+    for index in team_loop(0, whole, lanes):
         destination.store(index, source.load(index, lanes))
     for rest in range(whole, count):
         destination[rest] = source[rest]
@@ -41,14 +41,14 @@ def normalize(
         for start in (loop if group == epilogue.width else warps)(0, epilogue.width, group):
             x = inputs[row] + start
             sums, squares = Var(full(0.0, f32, lanes)), Var(full(0.0, f32, lanes))
-            for column in together(0, group, lanes) if centred else ():
+            for column in team_loop(0, group, lanes) if centred else ():
                 sums.value += x.load(column, lanes)
             mean = across(Value.__add__, total(sums.value)) / group if centred else 0.0
-            for column in together(0, group, lanes):
+            for column in team_loop(0, group, lanes):
                 deviation = x.load(column, lanes) - mean
                 squares.value = fma(deviation, deviation, squares.value)
             inverse = 1.0 / sqrt(across(Value.__add__, total(squares.value)) / group + eps)
-            for column in together(0, group, lanes):
+            for column in team_loop(0, group, lanes):
                 normalized.store(start + column, (x.load(column, lanes) - mean) * inverse)
         epilogue.emit(buffers, row, 0, epilogue.width, from_memory(normalized))
 
@@ -63,6 +63,6 @@ def pick(
         for index, width in enumerate(widths):
             part = Rows(pointer(parts[2 * index], f32), parts[2 * index + 1])[row]
             copy(joined + sum(widths[:index]), part, width)
-        for column in together(epilogue.width):
+        for column in team_loop(epilogue.width):
             picked[column] = joined[columns[column]]
         epilogue.emit(buffers, row, 0, epilogue.width, from_memory(picked))

@@ -32,12 +32,12 @@ def measure_logits(
     """Before any processor: check that the logits are numbers, and keep their logprobs for the rows that want them."""
     size, lanes = padded(vocabulary), scan_lanes()
     for row, rule, logits in each_row(count, rules, rows):
-        for token in together(vocabulary, size):
+        for token in team_loop(vocabulary, size):
             logits[token] = 0.0
         magnitudes = Var(full(0, i32, lanes))  # as integers, among which NaN is the largest
-        for start in together(0, size, lanes):
+        for start in team_loop(0, size, lanes):
             magnitudes.value = maximum(magnitudes.value, absolute(logits.load(start, lanes)).view(i32))
-        for token in together(vocabulary, size):
+        for token in team_loop(vocabulary, size):
             logits[token] = -inf
         finite = across(maximum, reduce(maximum, magnitudes.value)) < full(inf, f32).view(i32)
         with alone():
@@ -47,12 +47,12 @@ def measure_logits(
             best = Table(alternatives + row * (2 * most_alternatives), Ranked)
             rank(logits, size, best, maximum(rule.logprobs, 1))
             largest, mass = best[0].value.to(f32), Var(full(0.0, f32, lanes))
-            for start in together(0, size, lanes):
+            for start in team_loop(0, size, lanes):
                 mass.value += decay(logits.load(start, lanes) - largest)
             own, log_mass = logprobs + row * size, log(_sum(mass.value))
-            for start in together(0, size, lanes):
+            for start in team_loop(0, size, lanes):
                 own.store(start, logits.load(start, lanes) - largest - log_mass)
-            for index in together(rule.logprobs):
+            for index in team_loop(rule.logprobs):
                 best[index] = best[index].token, own[best[index].token]
 
 
@@ -93,9 +93,9 @@ class _Likely:
         """Each member of a team gathers into the first of the places that are its own, so the order is fixed."""
         lanes, team, found = scan_lanes(), team_size(), Var(0)
         zeros, own = full(0.0, f32, lanes), self._values + member() * lanes
-        for start in together(0, self._size, lanes) if team > 1 else ():
+        for start in team_loop(0, self._size, lanes) if team > 1 else ():
             self._values.store(start, zeros)
-        for start in together(0, self._size, lanes):
+        for start in team_loop(0, self._size, lanes):
             for token in set_lanes(self._weights.load(start, lanes) > self.floor.value, start):
                 own[found.value + found.value // lanes * lanes * (team - 1)] = self._weights[token]
                 found.value += 1
@@ -110,7 +110,7 @@ class _Likely:
         """The sum and the number of the weights above `level`."""
         lanes = scan_lanes() // 2
         mass, number = Var(full(0.0, f32, lanes)), Var(full(0, i32, lanes))
-        for start in together(0, self._length.value, lanes):
+        for start in team_loop(0, self._length.value, lanes):
             each = self._values.load(start, lanes)
             mass.value += where(each > level, each, 0.0)
             number.value += (each > level).to(i32)
@@ -134,7 +134,7 @@ def _weigh(logits: Ptr[f32], size: int, largest: Value, coldness: Value) -> tupl
     """Each token's weight in [0, 1], and their sum."""
     lanes, weights = scan_lanes(), scratch(f32, size)
     sums = Var(full(0.0, f32, lanes))
-    for start in together(0, size, lanes):
+    for start in team_loop(0, size, lanes):
         logit = logits.load(start, lanes)
         each = where(logit > -inf, decay((logit - largest) * coldness), 0.0)
         weights.store(start, each)

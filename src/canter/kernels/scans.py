@@ -50,7 +50,7 @@ def _rank_by_passes(logits: Ptr[f32], size: int, best: Table[Ranked], count: Val
     lanes, last, last_token = scan_lanes(), Var(inf), Var(full(-1, i32))
     for index in loop(count):
         largest, own = Var(-inf), Var(full(0, i32))
-        for start in together(0, size, lanes):
+        for start in team_loop(0, size, lanes):
             each = logits.load(start, lanes)
             for lane in range(lanes):
                 logit, token = each[lane], start.to(i32) + lane
@@ -78,7 +78,7 @@ def among_equals(weights: Ptr[f32], size: int, level: Value, before: Value, othe
     low, high, bound = Var(full(0, i32)), Var(full(size, i32)), Var(full(size, i32))
     with repeat_while(lambda: low.value < high.value):
         number, latest = Var(full(0, i32)), Var(full(-1, i32))
-        for start in together(0, size, lanes):
+        for start in team_loop(0, size, lanes):
             tokens = iota(lanes) + start.to(i32)
             equal = (weights.load(start, lanes) == level) & (tokens < bound.value)
             number.value += total(equal.to(i32))

@@ -30,7 +30,7 @@ class RegisterTile(Tile):
             for query, size in runs(self.count, FLOAT_ROWS):
                 tile, own = FloatTile(size, PAGE), self.queries + query * heads.size
                 for column in tile.passes(PAGE):
-                    for element in turns(heads.size):
+                    for element in nonempty_loop(heads.size):
                         (ahead + column * heads.size).prefetch(element * tile.width)
                         tile.add(
                             lambda index: (own + element)[index * heads.size],
@@ -65,11 +65,11 @@ class RegisterTile(Tile):
         for query, size in runs(self.count, FLOAT_ROWS):
             tile = FloatTile(size, gcd(heads.value_size, 32))
             for element in tile.passes(heads.value_size):
-                for start in turns(stop - first, PAGE):
+                for start in nonempty_loop(stop - first, PAGE):
                     values = values_of(first + start) + element
                     weights = self.scores + query * SPAN + start
                     ahead = self._keys_after(first + start, CHUNK) + element * PAGE
-                    for place in turns(minimum(PAGE, stop - first - start)):
+                    for place in nonempty_loop(minimum(PAGE, stop - first - start)):
                         ahead.prefetch(place * tile.width)
                         tile.add(
                             lambda index: (weights + place)[index * SPAN],

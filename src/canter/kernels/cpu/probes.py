@@ -32,7 +32,7 @@ def multiply(count: Value, workers: Value, sink: Ptr[u32], *, highest: int | Non
         for turn in loop(count):
             own = zeros + turn % 2 * 256
             if highest is None:
-                for term in turns(TERMS):
+                for term in nonempty_loop(TERMS):
                     tile.add(
                         lambda row: (own.cast(f32) + term)[TERMS * row],
                         lambda at, _: (own.cast(f32) + term % 8 * 2 * lanes).load(at, lanes),

@@ -37,7 +37,7 @@ def _float_product(
         tile = FloatTile(tokens, STRIP)
         starts = [(inputs + (first + token) * stride).cast(f32) for token in range(tokens)]
         for start in tile.passes(STRIP):
-            for column in turns(weights.blocks):
+            for column in nonempty_loop(weights.blocks):
                 # Each line is asked for several times: one prefetch that hops between streams misleads the hardware's.
                 for row in range(0, tile.width, panel_rows(target())):
                     weights.block(start + row, column).start.prefetch(weights.ahead, once=True)

@@ -37,7 +37,7 @@ class FloatTile:
 
     def passes(self, width: int) -> Iterator[Value]:
         """The first column of each pass that the tile needs to cover `width`, with its sums cleared."""
-        for column in turns(width, self.width):
+        for column in nonempty_loop(width, self.width):
             for each in self.sums.values():
                 each.value = pin(full(0.0, f32, self.lanes))
             yield column

@@ -78,7 +78,7 @@ class Unpacked:
                     self._group_slot(vector, group, index).store(0, part)
 
     def groups(self) -> Iterable[Any]:
-        return turns(self.format.groups) if self.format.groups > 1 else [0]
+        return nonempty_loop(self.format.groups) if self.format.groups > 1 else [0]
 
     def codes(self, vector: Index, group: Index, quad: int, plane: int) -> Value:
         return _load(self._group_slot(vector, group, quad * planes(self.format.highest) + plane))

@@ -20,16 +20,16 @@ class ThreadTile(Tile):
     def _runs(self) -> Iterator[tuple[Value, list[Var]]]:
         """The first query of each run that shares its loads, and a sum for each of its queries."""
         size = max(each for each in range(1, self.most + 1) if self.heads.group % each == 0)
-        for query in turns(self.count, size):
+        for query in nonempty_loop(self.count, size):
             yield query, [Var(0.0) for _ in range(size)]
 
     def score(self, first: Value, stop: Value, softcap: float | None) -> None:
         size = self.heads.size
         unrolled, lanes = gcd(size, UNROLLED), gcd(size, 4)
-        for place in together(first, stop):
+        for place in team_loop(first, stop):
             keys = self.heads.keys_at(self.layer, self.pages[place // PAGE], self.head) + place % PAGE
             for query, sums in self._runs():
-                for start in turns(size, unrolled):
+                for start in nonempty_loop(size, unrolled):
                     key = [fetch(keys + start * PAGE + each * PAGE, 1).to(f32) for each in range(unrolled)]
                     for index, score in enumerate(sums):
                         own, total = self.queries + (query + index) * size + start, score.value
@@ -43,7 +43,7 @@ class ThreadTile(Tile):
 
     def mix(self, first: Value, stop: Value) -> None:
         heads = self.heads
-        for element in together(heads.value_size):
+        for element in team_loop(heads.value_size):
             for query, sums in self._runs():
                 for start in loop(first, stop, UNROLLED):
                     page = self.pages[start // PAGE]

@@ -109,7 +109,7 @@ def _multiply(
         )
         # With little to compute, only several loads under way at once keep the memory busy.
         unrolled = gcd(rounds, 4) if size == few and shape.format.size <= 32 else 1
-        for turn in turns(rounds, unrolled):
+        for turn in nonempty_loop(rounds, unrolled):
             for ahead in range(unrolled):
                 unit = (turn + ahead) * parts + share % split.warps * 4 + lane % 4
                 add(minimum(unit, split.units - 1), unit < split.units if split.units % parts else None)
