@@ -54,6 +54,8 @@ class Planner:
         given, options = request.input, request.options
         n = integer("n", request.n, 1, MAX_SAMPLES)
         max_tokens = None if options.max_tokens is None else integer("max_tokens", options.max_tokens, 0)
+        budget = options.reasoning_budget
+        budget = None if budget is None else integer("reasoning_budget", budget, 0)
         sampling = sampling_from(options, self._defaults, self._limits.vocabulary)
         stops, constraint = stops_from(options), _constraint_option(options)
         score_prompt = isinstance(given, Completion) and given.score_prompt
@@ -67,6 +69,7 @@ class Planner:
             sampling=sampling,
             answer_format=answer_format,
             rule=(constraint, getattr(options, constraint) if constraint else None),
+            reasoning_budget=budget,
             max_tokens=max_tokens,
             # A grammar that is complete allows nothing but an end token, so there it cannot be ignored.
             end_tokens=frozenset() if options.ignore_eos and not answer_format.needs_grammar else self._end_tokens,

@@ -35,6 +35,7 @@ class Order:
     sampling: Sampling
     answer_format: AnswerFormat
     rule: tuple[str | None, Any]  # the name and value of the option, if any, that constrains the text
+    reasoning_budget: int | None
     max_tokens: int | None
     end_tokens: frozenset[int]
     score_prompt: bool
