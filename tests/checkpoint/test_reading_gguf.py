@@ -133,7 +133,7 @@ def test_key_heads_default_to_query_heads(tmp_path):
 
 def test_the_old_key_for_linear_scaling_counts(tmp_path):
     path = edited_gguf(tmp_path, "qwen2", {"qwen2.rope.scale_linear": 4.0, "qwen2.rope.freq_base": 256.0})
-    assert open_checkpoint(path).config.layers[0].rotary.short == Rope(tuple(2.0**-pair / 4 for pair in range(8)))
+    assert open_checkpoint(path).config.layers[0].rotary == Rope(tuple(2.0**-pair / 4 for pair in range(8)))
 
 
 def test_sampling_defaults_are_read(tmp_path):

@@ -52,6 +52,7 @@ def varied_jobs():
         job(prompts[0], 90),
         job(prompts[1], 90, temperature=0.8, top_p=0.9, seed=1),
         job(prompts[2], 90, presence_penalty=0.5, frequency_penalty=0.3, repetition_penalty=1.3),
+        job(prompts[3][::-1], 90, frequency_penalty=2.0, repetition_penalty=3.0, repetition_window=3),
         job(prompts[3], 90, temperature=1.0, seed=2, constraint=Parity()),
         job(prompts[4], 90, temperature=1.0, seed=3, each=lambda heard: len(heard.tokens) < 37),
         job(prompts[5], 90, temperature=2.0, seed=4, end_tokens=range(6)),

@@ -28,6 +28,9 @@ def processed(logits, prompt, answer, settings):
     logits = logits.astype(np.float64)
     for token, bias in settings.logit_bias.items():
         logits[token] += bias
+    if (window := settings.repetition_window) is not None:
+        oldest = max(len(prompt) + len(answer) - window, 0)
+        prompt, answer = prompt[oldest:], answer[max(oldest - len(prompt), 0) :]
     for token in set(answer):
         logits[token] -= settings.presence_penalty + answer.count(token) * settings.frequency_penalty
     for token in {*prompt, *answer}:
@@ -70,6 +73,7 @@ def test_each_token_is_the_one_that_a_full_sort_gives(seed):
             "temperature": [0.0, 0.3, 1.0, 1.7], "top_k": [0, 0, 1, 7, 400, 10**12], "top_p": [1.0, 1.0, 0.93, 0.31],
             "min_p": [0.0, 0.0, 0.11, 1e-4], "presence_penalty": [0.0, 0.75], "frequency_penalty": [0.0, -0.25, 0.5],
             "repetition_penalty": [1.0, 2.0, 0.5], "logit_bias": [{}, {5: 4.0, 1002: 3.5, 7: -np.inf}],
+            "repetition_window": [None, 0, 1, 9, 45, 10**12],
         }  # fmt: skip
         settings = {name: values[rng.integers(len(values))] for name, values in choices.items()}
         masks.append(rng.random(SIZE) < (0.02 if index % 3 == 0 else 1))

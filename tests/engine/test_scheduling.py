@@ -3,21 +3,25 @@
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from canter.checkpoint import open_checkpoint
 from canter.engine import Engine
 from canter.engine.cache import SNAPSHOT_INTERVAL
 from canter.errors import CanterError, ContextLengthError, ModelError, RequestError, ResourceError
-from canter.graph import ops
+from canter.graph import ops, reference
 from canter.graph.batch import PAGE
+from canter.models import trace
 from canter.quant import Weight
 from canter.runtime import footprint
 from tests.engine.driving import BOTH_KINDS, engine_of, graph_of, job, random_tokens, run
 from tests.marks import slow_but
 from tests.server.harness import wait_until
-from tests.tiny import CONTEXT, VOCABULARY
+from tests.tiny import CONTEXT, MODELS, VOCABULARY, log_softmax
 
 both_kinds = pytest.mark.parametrize("name", BOTH_KINDS)
 
@@ -232,3 +236,27 @@ def test_closing_fails_what_is_left_and_an_idle_engine_uses_no_cpu():
     assert isinstance(endless.listener.wait().ending, CanterError)
     with pytest.raises(CanterError, match="closed"):
         engine.submit([job([1])])
+
+
+@both_kinds
+def test_prefixes_are_shared_only_within_a_salt(name, rng):
+    prompt, salts = random_tokens(rng, 100), [b"", b"one", b"two", b"one", b""]
+    with engine_of(name) as engine:
+        in_turn = [run(engine, replace(job(prompt), salt=salt))[0] for salt in salts]
+        at_once = run(engine, *(replace(job(prompt[::-1]), salt=salt) for salt in salts))
+    for found in in_turn, at_once:
+        assert [heard.usage.cached_tokens for heard in found] == [0, 0, 0, 96, 96]
+        assert all(heard.output == found[0].output for heard in found)
+
+
+@pytest.mark.parametrize("lookahead", ["off", "jacobi"])
+def test_each_token_of_an_answer_that_outgrows_longropes_short_factors_comes_from_the_text_so_far(lookahead, rng):
+    checkpoint, prompt = open_checkpoint(MODELS["phi3"]), random_tokens(rng, 34)
+    layers = [replace(layer, rotary=replace(layer.rotary, short_length=50)) for layer in checkpoint.config.layers]
+    graph = trace(replace(checkpoint, config=replace(checkpoint.config, layers=layers)), CONTEXT)
+    with closing(Engine(graph, context=CONTEXT, lookahead=lookahead)) as engine:
+        for _ in ("cold", "warm"):
+            [heard] = run(engine, job(prompt, 30, temperature=1.0))
+            for index, token in enumerate(heard.tokens):
+                expected = log_softmax(reference.logits(graph, prompt + heard.ids[:index])[-1])
+                assert token.logprob == pytest.approx(expected[token.id], abs=0.02)

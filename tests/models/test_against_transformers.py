@@ -53,12 +53,13 @@ def test_real_gpt2(real_gpt2):
     assert real_kl("gpt2", open_checkpoint(real_gpt2)) < LIMIT
 
 
+@pytest.mark.parametrize("run", [in_numpy, compiled])
+@pytest.mark.parametrize("context", [17, CONTEXT])
 @pytest.mark.parametrize("file", ["phi3", "phi3.gguf"])
-def test_longrope_takes_its_short_factors_in_a_short_context(file):
-    expected = np.load(MODELS["phi3"] / "logits.short.npy")
-    length, checkpoint = len(expected), open_checkpoint(FILES[file])
-    assert mean_kl(expected, in_numpy(checkpoint, TOKENS[:length], context=length)) < LIMIT
-    assert mean_kl(expected, in_numpy(checkpoint, TOKENS[:length], context=length + 1)) > 10 * LIMIT
+def test_longrope_takes_its_factors_from_the_length_of_the_text(file, context, run):
+    short, checkpoint = np.load(MODELS["phi3"] / "logits.short.npy"), open_checkpoint(FILES[file])
+    assert mean_kl(short, run(checkpoint, TOKENS[:16], context)) < LIMIT
+    assert mean_kl(expected_logits("phi3")[:17], run(checkpoint, TOKENS[:17], context)) < LIMIT
 
 
 def one_key_more(layer):
@@ -66,9 +67,8 @@ def one_key_more(layer):
 
 
 def slightly_slower(layer):
-    rope = layer.rotary and layer.rotary.at(CONTEXT)
-    slower = rope and replace(rope, frequencies=tuple(0.98 * frequency for frequency in rope.frequencies))
-    return replace(layer, rotary=rope and replace(layer.rotary, short=slower, long=None))
+    slower = layer.rotary and tuple(0.98 * frequency for frequency in layer.rotary.at(len(TOKENS)))
+    return replace(layer, rotary=slower and replace(layer.rotary, frequencies=slower, short_length=None))
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def resized(name, turned=None, experts=None, window=None, **sizes):
     layers = [
         replace(
             layer,
-            rotary=rotary.Rotary(rotary.plain(1e4, turned)) if turned else layer.rotary,
+            rotary=rotary.plain(1e4, turned) if turned else layer.rotary,
             experts=layer.experts and replace(layer.experts, **experts or {}),
             window=window,
         )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from canter.checkpoint.rotary import Rotary
 from canter.checkpoint.settings import Settings
 from canter.errors import ModelError
+from canter.graph.ops import Rope
 
 # Sizes that are looped over before any tensor can vouch for them.
 MOST_LAYERS = 1024
@@ -63,7 +63,7 @@ class Latent:
 class Layer:
     recurrent: bool = False  # a convolution or a recurrence stands in for attention
     window: int | None = None  # how many keys a token sees, its own among them
-    rotary: Rotary | None = None
+    rotary: Rope | None = None
     experts: Experts | None = None  # they stand in for the MLP
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from canter.checkpoint import rotary
 from canter.checkpoint.config import Layer
 from canter.checkpoint.families import Family
-from canter.checkpoint.rotary import Rotary
 from canter.checkpoint.settings import Settings
 from canter.graph.ops import Rope
 from canter.graph.tensor import expect
@@ -29,7 +28,7 @@ def read_layers(
     sliding = replace(full, window=window or None)
     if architecture == "gemma3" and window:
         base = settings.real("rope.freq_base_swa", 10_000.0, least=rotary.LEAST_BASE)
-        sliding = replace(sliding, rotary=Rotary(rotary.plain(base, size)))
+        sliding = replace(sliding, rotary=rotary.plain(base, size))
     layers = [sliding if slides else full for slides in _sliding_pattern(family, settings, count)]
     for index, each in enumerate(settings.each("attention.rope_pattern", count)):
         if not each.flag("attention.rope_pattern", architecture != "smollm3" or index % 4 != 3):
@@ -54,7 +53,7 @@ def _sliding_pattern(family: Family, settings: Settings, count: int) -> list[boo
     return [period == 0 or (index + 1) % period != 0 for index in range(count)]
 
 
-def _rotary(family: Family, settings: Settings, weights: Mapping[str, Weight], size: int) -> Rotary:
+def _rotary(family: Family, settings: Settings, weights: Mapping[str, Weight], size: int) -> Rope:
     base = settings.real("rope.freq_base", family.gguf_base, least=rotary.LEAST_BASE)
     rope = rotary.plain(base, size)
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
@@ -72,7 +71,7 @@ def _rotary(family: Family, settings: Settings, weights: Mapping[str, Weight], s
     rope = replace(rope, magnitude=magnitude * settings.real("rope.scaling.attn_factor", 1.0))
     divisors, short, long = (weights.get(name) for name in ROPE_TENSORS)
     rope = _slowed(rope, divisors)
-    return Rotary(_slowed(rope, short), _slowed(rope, long) if long else None, original if long else 0)
+    return rotary.longrope(_slowed(rope, short), _slowed(rope, long), original) if long else _slowed(rope, short)
 
 
 def _slowed(rope: Rope, divisors: Weight | None) -> Rope:

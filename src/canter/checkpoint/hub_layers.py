@@ -6,9 +6,9 @@ from dataclasses import replace
 from canter.checkpoint import rotary
 from canter.checkpoint.config import MOST_LAYERS, Layer
 from canter.checkpoint.families import Family
-from canter.checkpoint.rotary import Rotary
 from canter.checkpoint.settings import Settings
 from canter.errors import ModelError
+from canter.graph.ops import Rope
 
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "conv"
 
@@ -86,7 +86,7 @@ def _rope_settings(family: Family, settings: Settings, kind: str) -> Settings:
     return Settings(values, settings.origin)
 
 
-def _rotary(family: Family, model: Settings, kind: str, head_size: int) -> Rotary:
+def _rotary(family: Family, model: Settings, kind: str, head_size: int) -> Rope:
     settings = _rope_settings(family, model, kind)
     base = settings.real("rope_theta", 10_000.0, least=rotary.LEAST_BASE)
     rope = rotary.plain(base, int(head_size * settings.real("partial_rotary_factor", 1.0, most=1)))
@@ -115,5 +115,5 @@ def _rotary(family: Family, model: Settings, kind: str, head_size: int) -> Rotar
             magnitude = math.sqrt(1 + math.log(max(settings.real("factor", context / original), 1), original))
             rope = replace(rope, magnitude=settings.real("attention_factor", magnitude))
             short, long = (settings.reals(key, len(rope.frequencies)) for key in ("short_factor", "long_factor"))
-            return Rotary(rotary.slowed(rope, short), rotary.slowed(rope, long), original)
-    return Rotary(rope)
+            return rotary.longrope(rotary.slowed(rope, short), rotary.slowed(rope, long), original)
+    return rope

@@ -2,25 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from canter.errors import ModelError
 from canter.graph.ops import Rope
 
 LEAST_BASE = 1.001  # YaRN divides by the base's logarithm
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """LongRoPE has a second set of frequencies, for a context longer than `short_context`."""
-
-    short: Rope
-    long: Rope | None = None
-    short_context: int = 0
-
-    def at(self, context: int) -> Rope:
-        """Chosen once: switching as a sequence grows would leave its cached keys turned by the wrong angles."""
-        return self.long if self.long and context > self.short_context else self.short
 
 
 def plain(base: float, size: int) -> Rope:
@@ -52,6 +39,11 @@ def yarn(
     if truncate:
         first, last = math.floor(first), math.ceil(last)
     return _blend(rope, factor, [_ramp(pair, max(first, 0), min(last, 2 * pairs - 1)) for pair in range(pairs)])
+
+
+def longrope(short: Rope, long: Rope, original_context: int) -> Rope:
+    """`short` for sequences that fit the original context, and `long` for the others."""
+    return replace(short, long_frequencies=long.frequencies, short_length=original_context)
 
 
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:

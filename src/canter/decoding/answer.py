@@ -18,12 +18,18 @@ class Answer:
         sampling: Sampling,
         constraint: Constraint | None,
         end_tokens: frozenset[int],
+        short_length: int | None = None,
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
         self.limit = limit  # on the length of `tokens`
         self.sampling, self.constraint, self.end_tokens = sampling, constraint, end_tokens
         self._stream = _mix(sampling.seed & _WORD)
+        self.short_length = short_length or limit  # see `StateLayout`
+
+    @property
+    def long(self) -> bool:
+        return len(self.tokens) > self.short_length
 
     def uniform(self, position: int) -> float:
         """The random number that picks the token at `position`. No history enters it, so no guess can change it."""

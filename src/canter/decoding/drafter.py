@@ -25,5 +25,6 @@ class Drafter:
 
 
 def depth_limit(answer: Answer) -> int:
-    """A guess is of use only if another token may follow it."""
-    return answer.limit - len(answer.tokens) - 1
+    """A guess is of use only if another token may follow it, and if it leaves the sequence's state valid."""
+    longest = answer.limit - 1 if answer.long else min(answer.limit - 1, answer.short_length)
+    return longest - len(answer.tokens)

@@ -24,7 +24,7 @@ from canter.runtime.inputs import Inputs
 
 _RULE, _CHOICE, _RANKED = (struct.Struct(record_format(record)) for record in (Rule, Choice, Ranked))
 _BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
-_AS_THEY_ARE = (0, 0, 0.0, 0.0, 1.0, 0.0, 0, 1.0, 0.0)
+_AS_THEY_ARE = (0, 0, 0.0, 0.0, 1.0, 0, 0.0, 0, 1.0, 0.0)
 
 
 class Sampler:
@@ -118,6 +118,7 @@ class Sampler:
             self._settings[answer] = bias, (
                 len(bias),
                 options.presence_penalty, options.frequency_penalty, options.repetition_penalty,
+                answer.limit if options.repetition_window is None else min(options.repetition_window, answer.limit),
                 options.temperature, min(options.top_k, 1 << 31), options.top_p, options.min_p,
                 -1 if options.logprobs is None else options.logprobs,
             )  # fmt: skip

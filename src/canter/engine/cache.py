@@ -22,6 +22,7 @@ WORKING_SLOTS = 5  # the most that a trunk needs: the state before it and after 
 class Lease:
     """What one running sequence holds."""
 
+    salt: bytes
     prefix: Prefix
     length: int  # tokens whose state is committed
     tables: list[Pages]
@@ -70,9 +71,9 @@ class Cache:
             for pool, window in self._pages.items()
         )
 
-    def open(self, tokens: "array[int]", limit: int) -> Lease:
-        """Start a sequence from the longest cached prefix of at most `limit` of its tokens."""
-        shared = self._prefixes.longest(tokens, limit)
+    def open(self, tokens: "array[int]", limit: int, salt: bytes = b"") -> Lease:
+        """Start a sequence from the longest cached prefix of at most `limit` of its tokens, among those of its salt."""
+        shared = self._prefixes.longest(tokens, salt, limit)
         prefix = self._prefixes.resumable(shared)
         self._prefixes.enter(prefix)
         ancestry, snapshot, tables = list(prefix.ancestry())[::-1], prefix.snapshot or {}, []
@@ -83,7 +84,7 @@ class Cache:
         slots = list(snapshot.get(self._slots, ()))
         self._slots.retain(slots, held=True)
         # Later prompts tend to part from this one where it parted from an earlier one, or near its end.
-        return Lease(prefix, prefix.length, tables, slots, (shared.length, (len(tokens) - 1) // PAGE * PAGE))
+        return Lease(salt, prefix, prefix.length, tables, slots, (shared.length, (len(tokens) - 1) // PAGE * PAGE))
 
     def reserve(self, lease: Lease, trunk: int, guesses: int) -> bool:
         """Take the pages and slots for one step, or nothing if the budget lacks them."""
@@ -157,7 +158,7 @@ class Cache:
         """Add the page that ends at `length` to the prefixes."""
         page, tables = length // PAGE - 1, dict(zip(self._pages, lease.tables, strict=True))
         own: Kept = {pool: [table.ids[page]] for pool, table in tables.items() if not self._pages[pool]}
-        lease.prefix = prefix = self._prefixes.extend(lease.prefix, tokens, own)
+        lease.prefix = prefix = self._prefixes.extend(lease.prefix, tokens, lease.salt, own)
         for pool, known in prefix.pages.items():  # of two copies, keep one
             pool.retain(known, held=True)
             pool.release(own[pool], held=True)

@@ -75,6 +75,7 @@ class Engine:
         self.vocabulary = program.logits.vocabulary
         readable = min(self.vocabulary, program.vocabulary)
         self.limits = Limits(self.context, self.vocabulary, readable, short_of_memory=self.context < context)
+        self._short_length = plan.state.short_length
         self._sequences: dict[Job, Sequence] = {}
         self._commands: SimpleQueue[abc.Callable[[], None] | None] = SimpleQueue()
         self._lock, self._closed, self._process = threading.Lock(), False, os.getpid()
@@ -88,7 +89,7 @@ class Engine:
     def submit(self, jobs: abc.Sequence[Job]) -> None:
         for job in jobs:
             self.check(job)
-        self._start([Sequence(job, self.context) for job in jobs])
+        self._start([Sequence(job, self.context, self._short_length) for job in jobs])
 
     def cancel(self, job: Job) -> None:
         """It takes effect before the next step. A job that has ended is left alone."""
@@ -100,7 +101,7 @@ class Engine:
         self.check(job)
         logits = np.empty((len(tokens), self.vocabulary), np.float32)
         try:
-            self._start([Sequence(job, self.context, logits)])
+            self._start([Sequence(job, self.context, self._short_length, logits)])
             waiter.result()
         finally:
             self.cancel(job)

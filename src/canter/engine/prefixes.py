@@ -37,18 +37,18 @@ class Prefixes:
         self._needs_snapshots = needs_snapshots
         self._evictable: OrderedDict[Prefix, None] = OrderedDict()  # least recently used first
 
-    def longest(self, tokens: "array[int]", limit: int) -> Prefix:
+    def longest(self, tokens: "array[int]", salt: bytes, limit: int) -> Prefix:
         prefix = self.root
-        while prefix.length + PAGE <= limit and (child := prefix.children.get(_key(tokens, prefix))):
+        while prefix.length + PAGE <= limit and (child := prefix.children.get(_key(tokens, salt, prefix))):
             prefix = child
         return prefix
 
     def resumable(self, prefix: Prefix) -> Prefix:
         return next((each for each in prefix.ancestry() if each.snapshot or not self._needs_snapshots), self.root)
 
-    def extend(self, prefix: Prefix, tokens: "array[int]", pages: Kept) -> Prefix:
+    def extend(self, prefix: Prefix, tokens: "array[int]", salt: bytes, pages: Kept) -> Prefix:
         """Move a user on by a page. The prefix may be known already, with pages of the same contents."""
-        key = _key(tokens, prefix)
+        key = _key(tokens, salt, prefix)
         if key not in prefix.children:
             prefix.children[key] = Prefix(prefix, key, prefix.length + PAGE, _retained(pages))
         self.enter(prefix.children[key])
@@ -109,8 +109,9 @@ class Prefixes:
         return prefix.parent
 
 
-def _key(tokens: "array[int]", before: Prefix) -> bytes:
-    return tokens[before.length : before.length + PAGE].tobytes()
+def _key(tokens: "array[int]", salt: bytes, before: Prefix) -> bytes:
+    """The salt is in a first page's key, so each salt has a subtree of its own."""
+    return (b"" if before.parent else salt) + tokens[before.length : before.length + PAGE].tobytes()
 
 
 def _retained(kept: Kept) -> Kept:

@@ -41,11 +41,13 @@ class Scheduler:
     def make_room(self, sequence: Sequence, trunk: int) -> bool:
         """Reserve a trunk's memory, preempting younger sequences for it, and at last the sequence itself."""
         while sequence.lease and not self._cache.reserve(sequence.lease, trunk, 0):
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self.set_aside(self.running[-1])
             self.preemptions += 1
         return sequence.lease is not None
+
+    def set_aside(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.lease:
@@ -60,7 +62,7 @@ class Scheduler:
         for sequence in list(islice(self.waiting, MAX_RUNNING - len(self.running))):
             if self._cache.shares_prefixes and any(_is_about_to_read(other, sequence) for other in reading):
                 continue
-            sequence.lease = self._cache.open(sequence.tokens, sequence.skippable)
+            sequence.lease = self._cache.open(sequence.tokens, sequence.skippable, sequence.salt)
             if self.running and self._promised([*reading, sequence]) > self._cache.budget:
                 self._cache.close(sequence.lease)
                 sequence.lease = None
@@ -81,4 +83,6 @@ class Scheduler:
 def _is_about_to_read(other: Sequence, sequence: Sequence) -> bool:
     """Whether the next page that `other` computes is one that `sequence` could then take from the cache."""
     end = (len(other.tokens) - other.pending) // PAGE * PAGE + PAGE
-    return end <= min(len(other.tokens), sequence.skippable) and other.tokens[:end] == sequence.tokens[:end]
+    if other.salt != sequence.salt or end > min(len(other.tokens), sequence.skippable):
+        return False
+    return other.tokens[:end] == sequence.tokens[:end]

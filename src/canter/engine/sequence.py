@@ -11,11 +11,13 @@ from canter.engine.job import Ending, Job, Token, Usage
 
 
 class Sequence:
-    def __init__(self, job: Job, context: int, logits: NDArray[np.float32] | None = None) -> None:
+    def __init__(
+        self, job: Job, context: int, short_length: int | None, logits: NDArray[np.float32] | None = None
+    ) -> None:
         """`logits`, if given, is filled with those of every position of the prompt."""
         self.job, self.logits = job, logits
         limit = context if job.max_tokens is None else min(context, len(job.prompt) + job.max_tokens)
-        self.answer = Answer(job.prompt, limit, job.sampling, job.constraint, job.end_tokens)
+        self.answer = Answer(job.prompt, limit, job.sampling, job.constraint, job.end_tokens, short_length)
         self.tokens = self.answer.tokens
         self.lease: Lease | None = None  # while it is running
         self.scores = [Token(job.prompt[0])] if job.score_prompt or logits is not None else None  # until reported
@@ -27,6 +29,11 @@ class Sequence:
     def pending(self) -> int:
         """Tokens that the model has yet to read."""
         return len(self.tokens) - (self.lease.length if self.lease else 0)
+
+    @property
+    def salt(self) -> bytes:
+        """What its state depends on, besides its tokens."""
+        return bytes([self.answer.long]) + self.job.salt
 
     @property
     def skippable(self) -> int:

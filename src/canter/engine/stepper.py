@@ -102,7 +102,9 @@ class Stepper:
             self._sampler.score(answer, [*answer.tokens[first + 1 : stop + 1], 0][:scored])
         if chooses:
             self._sampler.choose(answer, tree, masks)
-        segment = Segment(start, answer.tokens[start:stop], tree, scored + chooses, lease.tables, lease.slots)
+        segment = Segment(
+            start, answer.tokens[start:stop], tree, scored + chooses, lease.tables, lease.slots, answer.long
+        )
         return _Part(sequence, segment, row, scored, chooses)
 
     def _take(self, part: _Part, choices: list[Choice]) -> Ending | None:
@@ -125,6 +127,8 @@ class Stepper:
             self.drafter.observe(
                 sequence.answer, tree, choices[row + scored : row + scored + 1 + len(tree.tokens)], path
             )
+            if sequence.answer.long != segment.long:
+                self._scheduler.set_aside(sequence)
         return ending
 
     def _score(self, part: _Part, choices: list[Choice], read_all: bool) -> None:

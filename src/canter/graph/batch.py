@@ -31,6 +31,7 @@ class Segment(NamedTuple):
     wanted: int  # how many of the trunk's last rows need logits; every guess does
     pages: Sequence[Pages]  # for each window of the model's `StateLayout`
     slots: Sequence[int]  # the recurrent state before the trunk, then where each row leaves its own; or none
+    long: bool = False  # the sequence is past the `StateLayout`'s `short_length`
 
 
 Batch: TypeAlias = Sequence[Segment]
@@ -48,6 +49,7 @@ class Row(NamedTuple):
     source: int  # the slot of recurrent state that it reads
     target: int  # and the one that it writes, which may be the same
     tables: int  # where its segment's page tables are listed
+    long: int  # 1 if its segment is
 
 
 def oldest_page(position: int, window: int | None) -> int:
@@ -57,12 +59,12 @@ def oldest_page(position: int, window: int | None) -> int:
 
 def rows_of(segment: Segment, first: int, tables: int) -> Iterator[tuple[int, ...]]:
     """The fields of each `Row` of a segment that begins at row `first`."""
-    start, trunk, (guesses, parents), _, _, slots = segment
+    start, trunk, (guesses, parents), _, _, slots, long = segment
     length, trunk_end = len(trunk), start + len(trunk)
     stop = first + length + len(guesses)
     slots = slots or [0] * (stop - first + 1)
     for index, token in enumerate(trunk):
-        yield token, start + index, start + index, trunk_end, stop, stop, slots[index], slots[index + 1], tables
+        yield token, start + index, start + index, trunk_end, stop, stop, slots[index], slots[index + 1], tables, long
 
     positions: list[int] = []
     for index, parent in enumerate(parents):
@@ -72,4 +74,4 @@ def rows_of(segment: Segment, first: int, tables: int) -> Iterator[tuple[int, ..
             after += 1
         source, target = slots[length + parent + 1], slots[length + index + 1]
         place, end = trunk_end + index, first + length + after
-        yield guesses[index], positions[index], place, trunk_end, end, stop, source, target, tables
+        yield guesses[index], positions[index], place, trunk_end, end, stop, source, target, tables, long

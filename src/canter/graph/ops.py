@@ -68,6 +68,13 @@ class Rope:
 
     frequencies: tuple[float, ...]  # radians per position, rounded to float32 before use
     magnitude: float = 1.0  # multiplies the cosines and sines
+    # LongRoPE: once a sequence has more than `short_length` tokens, all of them turn by other frequencies.
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int | None = None
+
+    def at(self, length: int) -> tuple[float, ...]:
+        """The frequencies for a sequence of this many tokens."""
+        return self.long_frequencies if self.short_length and length > self.short_length else self.frequencies
 
 
 @dataclass(frozen=True)

@@ -125,8 +125,8 @@ def _normalize(op: Normalize, x: Array) -> Array:
 def _rotate(rope: Rope | None, heads: Array) -> Array:
     if rope is None:
         return heads
-    half = len(rope.frequencies)
-    angles = np.arange(heads.shape[1])[:, None] * np.array(rope.frequencies, np.float32).astype(np.float64)
+    half, length = len(rope.frequencies), heads.shape[1]
+    angles = np.arange(length)[:, None] * np.array(rope.at(length), np.float32).astype(np.float64)
     turned = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * np.exp(1j * angles) * rope.magnitude
     return np.concatenate([turned.real, turned.imag, heads[..., 2 * half :]], axis=-1).astype(np.float32)
 

@@ -29,16 +29,18 @@ class StateLayout:
     page_bytes: tuple[int, ...]  # for each window
     slot_bytes: int
     offsets: Mapping[Tensor, int]  # of each stateful tensor's part of a page or slot, in bytes
+    short_length: int | None = None  # with LongRoPE, a sequence's state must be computed again once it is longer
 
     @staticmethod
     def of(output: Tensor) -> "StateLayout":
         pages: dict[int | None, int] = {}
-        offsets, slot_bytes = {}, 0
+        offsets, slot_bytes, short_length = {}, 0, None
         for tensor in in_order(output):
             if isinstance(op := tensor.op, Attention):
                 offsets[tensor] = pages.get(op.window, 0)
                 pages[op.window] = offsets[tensor] + 2 * PAGE * op.state_size
+                short_length = short_length or (op.rope.short_length if op.rope else None)
             elif isinstance(op, Recurrent):
                 offsets[tensor] = slot_bytes
                 slot_bytes += 4 * op.state_size
-        return StateLayout(tuple(pages), tuple(pages.values()), slot_bytes, offsets)
+        return StateLayout(tuple(pages), tuple(pages.values()), slot_bytes, offsets, short_length)

@@ -25,6 +25,7 @@ class Rule(NamedTuple):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+    repetition_window: int  # the penalties count this many of the last tokens
     temperature: float
     top_k: int
     top_p: float
@@ -62,12 +63,13 @@ def apply_penalties(
     for row, rule, logits in each_row(count, rules, rows):
 
         def seen() -> Iterator[tuple[Value, Value]]:
-            """Each token so far, and whether it is in the answer."""
-            for index in team_loop(rule.history_length):
-                yield pointer(rule.history, i32)[index], index >= rule.prompt_length
+            """Each token in the window, and whether it is in the answer."""
             own = batch[wanted[row]]
+            oldest = maximum(own.position + 1 - rule.repetition_window, 0)
+            for index in team_loop(oldest, rule.history_length):
+                yield pointer(rule.history, i32)[index], index >= rule.prompt_length
             for index in team_loop(wanted[row] - (own.place - own.trunk_end), wanted[row] + 1):
-                with when(batch[index].end > wanted[row]):
+                with when((batch[index].end > wanted[row]) & (batch[index].position >= oldest)):
                     yield batch[index].token, index >= 0
 
         with when(rule.history != 0):

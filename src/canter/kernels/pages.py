@@ -51,11 +51,13 @@ class Heads:
 def rope_angles(
     count: Ptr[i64], rows: Table[Row], frequencies: Ptr[f32], angles: Ptr[f32], *, half: int, magnitude: float
 ) -> None:
-    """Each row's cosines and then its sines, once a step for all the layers."""
+    """Each row's cosines and then its sines, once a step for all the layers. The long frequencies follow the short."""
     lanes = vector_lanes(math.gcd(half, 8))
     for row in parallel(count[0], threads_for(half)):
         for index in team_loop(0, half, lanes):
-            turns = frequencies.load(index, lanes).to(f64) * (rows[row].position.to(f64) / math.tau)
+            turns = frequencies.load(rows[row].long * half + index, lanes).to(f64) * (
+                rows[row].position.to(f64) / math.tau
+            )
             for part, value in enumerate(cosine_and_sine(turns)):
                 angles.store((2 * row + part) * half + index, value * magnitude)
 

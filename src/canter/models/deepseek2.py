@@ -34,7 +34,7 @@ def latent_attention(x: Tensor, weights: Weights, layer: Layer, latent: Latent, 
         latent.rank,
         head_size=latent.rotary_size + latent.rank,
         scale=config.attention_scale or config.head_size**-0.5,
-        rope=layer.rotary.at(config.context),
+        rope=layer.rotary,
     )
     values = block_diagonal(mixed, weights.shaped("attn_v_b.weight", heads, latent.value_size, latent.rank))
     return project(values, weights, "attn_output", config.width)

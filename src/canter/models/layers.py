@@ -57,7 +57,7 @@ def self_attention(
         values,
         head_size=config.head_size,
         scale=config.attention_scale,
-        rope=layer.rotary.at(config.context) if layer.rotary else None,
+        rope=layer.rotary,
         window=layer.window if layer.window and layer.window < config.context else None,
         softcap=config.attention_softcap,
     )

@@ -86,7 +86,8 @@ class AttentionLayers:
         kernel = pages.rope_angles(half=len(rope.frequencies), magnitude=rope.magnitude)
         rows = [self._inputs.count, self._inputs.rows]
         size = 8 * MAX_ROWS * len(rope.frequencies)
-        return self._buffer(rope, size, lambda at: Launch(kernel, [*rows, self._weights.vector(rope.frequencies), at]))
+        both = rope.frequencies + (rope.long_frequencies or rope.frequencies)
+        return self._buffer(rope, size, lambda at: Launch(kernel, [*rows, self._weights.vector(both), at]))
 
     def _plan(self, heads: Heads, window: int | None) -> list[int]:
         """The addresses of the count of pieces of work, of the pieces, and of each row's partial results."""

@@ -51,7 +51,7 @@ class Inputs:
         self._device.write(self.tables, tables.tobytes())
 
     def _check(self, segment: Segment) -> None:
-        start, trunk, (guesses, parents), wanted, pages, slots = segment
+        start, trunk, (guesses, parents), wanted, pages, slots, _ = segment
         rows = len(trunk) + len(guesses)
         valid = start >= 0 and 0 <= wanted <= len(trunk) > 0 and len(parents) == len(guesses)
         path = [-1]
