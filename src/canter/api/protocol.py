@@ -127,7 +127,7 @@ class Prepared(Protocol):
     def prompt(self) -> Sequence[int]: ...
 
     def chunks(self, *, stream: bool = True, paced: bool = False) -> AsyncGenerator[Chunk, None]:
-        """Run the request; closing the generator cancels it. Without `stream`, each sample is one chunk.
+        """Run the request; closing the generator cancels it. Without `stream`, a chunk has hundreds of tokens.
 
         With `paced`, steps that come in quick succession are one chunk. A sample's first and last never wait.
         """

@@ -25,6 +25,7 @@ _INTERRUPT_SECONDS = 0.25  # on Windows, Ctrl-C does not end a wait
 # Each time a reader wakes it takes a core from the engine. A paced one rests for this share of its age, up to a limit.
 _REST_SHARE = 0.25
 _REST_SECONDS = 0.03
+_UNSTREAMED_TOKENS = 256  # even an answer that does not stream is handed over in parts, so that its size can be watched
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,13 @@ def results(plans: Sequence[Plan]) -> list[Result]:
     """Every sample of the plans in order, run as one batch."""
     if not plans:
         return []
-    chunks: dict[int, Chunk] = {}
+    chunks: dict[int, list[Chunk]] = {}
     with _running(plans, stream=False) as mailbox:
         while mailbox.unfinished:
-            chunks.update((chunk.index, chunk) for chunk in mailbox.receive())
+            for chunk in mailbox.receive():
+                chunks.setdefault(chunk.index, []).append(chunk)
     asked = [plan.sampling.logprobs is not None for plan in plans for _ in range(plan.n)]
-    return [Result.of(chunks[index], logprobs=logprobs) for index, logprobs in enumerate(asked)]
+    return [Result.of(merge(chunks[index]), logprobs=logprobs) for index, logprobs in enumerate(asked)]
 
 
 @contextmanager
@@ -204,7 +206,7 @@ class _Listener:
         return self._answer.add(token.id)
 
     def flush(self) -> None:
-        if self._stream and self._tokens:
+        if len(self._tokens) >= (1 if self._stream else _UNSTREAMED_TOKENS):
             self._post()
 
     def finish(self, ending: Ending, usage: Usage) -> None:
