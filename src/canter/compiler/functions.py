@@ -114,10 +114,16 @@ def pin(x: Value) -> Value:
 
 def relax() -> None:
     """Tell the core that it is spinning."""
-    active().builder.asm(ir.FunctionType(ir.VoidType(), []), "isb" if target().is_arm else "pause", "", [], True)
+    if target().is_arm:
+        active().intrinsic("llvm.aarch64.isb", ir.VoidType(), [i32.llvm()(15)])  # `yield` does nothing on most cores
+    else:
+        active().intrinsic("llvm.x86.sse2.pause", ir.VoidType(), [])
 
 
 def clock() -> Value:
     """Ticks of a steady counter that all cores share."""
-    name = "llvm.readsteadycounter" if target().is_arm else "llvm.readcyclecounter"
-    return Value(active().intrinsic(name, i64.llvm(), []), i64)
+    if not target().is_arm:
+        return Value(active().intrinsic("llvm.readcyclecounter", i64.llvm(), []), i64)
+    # The timer is read by name, since on Arm LLVM's `readsteadycounter` is the constant 0.
+    register = active().module.add_metadata(["cntvct_el0"])
+    return Value(active().intrinsic("llvm.read_volatile_register.i64", i64.llvm(), [register]), i64)
