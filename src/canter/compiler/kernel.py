@@ -79,4 +79,8 @@ def _argument(hint: Any, words: Iterator[Ptr[i64]]) -> object:
         return pointer(word[0], *get_args(hint))
     if get_origin(hint) is Table:
         return Table(pointer(word[0], i64), *get_args(hint))
-    return word[0] if hint is Value else Routine(word[0]) if hint is Routine else hint(word)
+    if hint is Value:
+        return word[0]
+    if hint is Routine:
+        return Routine(word[0])
+    return hint(word)

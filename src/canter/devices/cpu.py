@@ -14,7 +14,7 @@ from canter.compiler.cache import cached_code, symbol_of
 from canter.compiler.codegen import target_machine
 from canter.compiler.kernel import Kernel
 from canter.compiler.trace import SCRATCH_BYTES
-from canter.devices import machine, workers
+from canter.devices import machine, scheduling, workers
 from canter.devices.device import Launch, Stream
 from canter.devices.memory import Arena, Buffer, bytes_at
 from canter.errors import ResourceError
@@ -33,12 +33,13 @@ class Device:
         self._libraries: list[llvm.ResourceTracker] = []  # code is unloaded when these are dropped
         self._addresses: dict[Kernel, int] = {}
         self._arena = Arena()
-        self._team = Buffer(8 * (workers.CLAIMS + workers.APART * self.threads))
-        self._team.bytes.view(np.int64)[workers.GIVE_WAY] = machine.yield_function()
+        self._team = Buffer(8 * (workers.CLAIMS + workers.SPACING * self.threads))
+        self._team.bytes.view(np.int64)[workers.YIELD] = scheduling.yield_function()
         # For a kernel, and for a routine that it calls.
         self._scratch = [Buffer(2 * SCRATCH_BYTES, huge=False) for _ in range(self.threads)]
         self._lead = _Native(self.address_of(workers.lead()))
         self._closed = self._stepping = False
+        self._leader: threading.Thread | None = None  # the thread that ran the last step
         self._asleep: list[threading.Event] = []
         assist = _Native(self.address_of(workers.assist()))
         self._helpers: list[threading.Thread] = []
@@ -109,12 +110,16 @@ class Device:
         arguments = np.array(words, np.int64)
         stages, stream, end = [], Stream(), arguments.ctypes.data + arguments.nbytes
         for launch in reversed(launches):
-            stream, end = launch.stream or stream, end - 8 * len(launch.arguments)
+            stream = launch.stream or stream  # a stage without weights reads ahead for the next one that has them
+            end -= 8 * len(launch.arguments)
             stages.append(workers.Stage(self.address_of(launch.kernel), end, *stream))
         table = np.array(stages[::-1], np.int64)
         call = self._arguments(0, table.ctypes.data, len(table), clocks)
 
         def run(_alive: object = (arguments, table)) -> None:
+            if self._leader is not threading.current_thread():
+                self._leader = threading.current_thread()
+                scheduling.forbid_throttling()
             self._stepping = True
             try:
                 self._wake()
@@ -142,6 +147,7 @@ class Device:
 
     def _help(self, assist: Callable[..., int], worker: int) -> None:
         """A helper sleeps in Python, so an idle model uses no CPU, with no system's own calls for it."""
+        scheduling.forbid_throttling()
         call, wake = self._arguments(worker, worker, PATIENCE), threading.Event()
         while True:
             self._asleep.append(wake)

@@ -5,37 +5,37 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from canter.devices.cores import allowed_cores, words_of
+
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The physical cores that affinity and the cgroup quota allow. A second thread on a core only contends."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        limits.append(len({_words(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}))
+    """The physical cores that affinity and the cgroup quota allow. A second thread on a core only contends.
+
+    Efficiency cores count only where there are no others, since each stage of a step waits for its slowest thread.
+    """
+    cores = allowed_cores(root)
+    limits = [cores.performance or cores.efficiency, psutil.cpu_count(logical=False) or os.cpu_count()]
     for group in _control_groups(root, "cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = words_of(group / "cpu.max") or words_of(group / "cpu.cfs_quota_us") + words_of(
+            group / "cpu.cfs_period_us"
+        )
         if quota and quota[0].isdigit():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return min(limits)
-
-
-def yield_function() -> int:
-    """The address of the system's function that offers a thread's core to other threads."""
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return min(filter(None, limits), default=1)
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping or passing a cgroup's or a process's limit. Cached files are free."""
-    limits = [psutil.virtual_memory().available]
+    memory = psutil.virtual_memory()
+    limits = [memory.available]
+    if sys.platform == "darwin":
+        # psutil leaves out active pages, which macOS drops or compresses on demand, and itself counts as available.
+        # This process's own, such as another model's weights, have to stay.
+        limits[0] += max(memory.active - psutil.Process().memory_info().rss, 0)
     if sys.platform == "win32":
         # Windows charges a mapping against its commit limit at once, touched or not, and psutil does not report that.
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size
@@ -44,9 +44,9 @@ def available_memory(root: Path = Path("/")) -> int:
     if space := _address_limit():
         limits.append(max(space - psutil.Process().memory_info().vms, 0))
     for group in _control_groups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        limit = words_of(group / "memory.max") or words_of(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            words = _words(group / "memory.stat")
+            words = words_of(group / "memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=True))
             limits.append(max(int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0), 0))
     return min(limits)
@@ -66,14 +66,8 @@ def _address_limit() -> int:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, of version 1 or 2."""
-    for line in _words(root / "proc/self/cgroup"):
+    for line in words_of(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if path and (not controllers or controller in controllers.split(",")):
             group = Path(path.lstrip("/"))
             yield from (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents))
-
-
-def _words(path: Path) -> tuple[str, ...]:
-    with suppress(OSError):
-        return tuple(path.read_text().split())
-    return ()

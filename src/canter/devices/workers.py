@@ -11,10 +11,10 @@ from typing import NamedTuple
 from canter.compiler.language import *
 
 # The words of a team's shared memory. Those that different threads write are two cache lines apart.
-APART = 16
-GATE, STAGES, STAGE_COUNT, FIRST_ITEM, CLOCKS, GIVE_WAY = range(6)
-DONE = APART
-CLAIMS = 2 * APART
+SPACING = 16
+GATE, STAGES, STAGE_COUNT, FIRST_ITEM, CLOCKS, YIELD = range(6)
+DONE = SPACING
+CLAIMS = 2 * SPACING
 # The gate counts the helpers inside a step, below the count of openings and closings: odd while a step is open.
 PHASE = 1 << 20
 SPINS = 1024  # between offers of the core to other threads: some tens of microseconds
@@ -42,7 +42,7 @@ def lead(team: Ptr[i64], workers: Value, scratch: Ptr[u8], stages: Value, count:
     team[CLOCKS] = clocks
     team[STAGES], team[STAGE_COUNT], team[FIRST_ITEM] = stages, count, team[DONE]
     (team + GATE).atomic_add(PHASE)
-    _walk(team, workers * 0, workers, scratch)
+    _run_stages(team, full(0, i64), workers, scratch)
     (team + GATE).atomic_add(PHASE)
     spins = Var(0)
     with repeat_while(lambda: (team + GATE).atomic_load() % PHASE != 0):
@@ -57,13 +57,14 @@ def assist(team: Ptr[i64], workers: Value, scratch: Ptr[u8], worker: Value, pati
         _spin(team, spins)
         gate = (team + GATE).atomic_load()
         phase = gate // PHASE
-        with when((phase % 2 == 1) & (phase != joined.value)), when((team + GATE).atomic_replace(gate, gate + 1)):
-            _walk(team, worker, workers, scratch)
+        newly_open = (phase % 2 == 1) & (phase != joined.value)
+        with when(newly_open), when((team + GATE).atomic_replace(gate, gate + 1)):
+            _run_stages(team, worker, workers, scratch)
             (team + GATE).atomic_add(-1)
             joined.value, spins.value = phase, 0
 
 
-def _walk(team: Ptr[i64], worker: Value, workers: Value, scratch: Ptr[u8]) -> None:
+def _run_stages(team: Ptr[i64], worker: Value, workers: Value, scratch: Ptr[u8]) -> None:
     stages, done = Table(pointer(team[STAGES], i64), Stage), team + DONE
     issued = Var(team[FIRST_ITEM])
     fetching, fetched = Var(0), Var(0)
@@ -106,7 +107,7 @@ def _run_share(
     scratch: Ptr[u8],
 ) -> None:  # fmt: skip
     """Claim and run items of `owner`'s run until none is left."""
-    claims = team + (CLAIMS + APART * owner)
+    claims = team + (CLAIMS + SPACING * owner)
     start, stop = first + _share(items, owner, workers), first + _share(items, owner + 1, workers)
     finished, seen = Var(0), Var(claims.atomic_load())
     with repeat_while(lambda: maximum(seen.value, start) < stop):
@@ -136,4 +137,4 @@ def _spin(team: Ptr[i64], spins: Var) -> None:
     relax()
     spins.value += 1
     with when(spins.value % SPINS == 0):
-        Routine(team[GIVE_WAY]).launch(team, 0, team.cast(u8))  # which takes no arguments, and so ignores these
+        Routine(team[YIELD]).launch(team, 0, team.cast(u8))  # which takes no arguments, and so ignores these
