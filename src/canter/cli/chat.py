@@ -8,7 +8,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from rich.console import Console
 
 from canter.cli.markdown import StreamedMarkdown
-from canter.cli.terminal import harmless, logprob_table, statistics
+from canter.cli.terminal import harmless, logprob_table, statistics, unfiltered_stderr
 from canter.errors import ContextLengthError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class TerminalChat:
         self._options = options
         self._quiet = quiet
         self._console = Console(highlight=False, markup=False, emoji=False)
-        self._notes = Console(highlight=False, markup=False, emoji=False, stderr=True, style="dim")
+        self._notes = Console(highlight=False, markup=False, emoji=False, file=unfiltered_stderr(), style="dim")
 
     def run(self) -> None:
         keys = KeyBindings()
@@ -40,7 +40,7 @@ class TerminalChat:
             event.current_buffer.insert_text("\n")
 
         session: PromptSession[str] = PromptSession([("bold ansicyan", "> ")], key_bindings=keys)
-        self._notes.print(f"{harmless(self._llm.info.name)}. /help lists the keys; Ctrl-D leaves.")
+        self._note(f"{self._llm.info.name}. /help lists the keys; Ctrl-D leaves.")
         while True:
             try:
                 line = session.prompt().strip()
@@ -53,14 +53,17 @@ class TerminalChat:
             except EOFError:
                 return
 
+    def _note(self, text: str) -> None:
+        self._notes.print(harmless(text))
+
     def _take(self, line: str) -> None:
         if line == "/clear":
             self._turns = []
-            self._notes.print("The conversation is empty.")
+            self._note("The conversation is empty.")
         elif line == "/retry" and self._turns:
             self._ask(self._turns[:-1])
         elif line.startswith("/") and line[1:].isalpha():
-            self._notes.print(HELP)
+            self._note(HELP)
         else:
             self._ask([*self._turns, {"role": "user", "content": line}])
 
@@ -80,15 +83,15 @@ class TerminalChat:
                     shown.add(chunk.text)
                     tokens += chunk.tokens
         except ContextLengthError as error:
-            self._notes.print(f"{error}\nSend something shorter, or /clear the conversation.\n")
+            self._note(f"{error}\nSend something shorter, or /clear the conversation.\n")
             return
         except KeyboardInterrupt:
-            self._notes.print("Stopped.")
+            self._note("Stopped.")
         else:
             if "logprobs" in self._options:
-                self._notes.print(logprob_table(self._llm, tokens))
+                self._note(logprob_table(self._llm, tokens))
             if not self._quiet:
-                self._notes.print(statistics(chunk))
+                self._note(statistics(chunk))
         if text:
             thought = {"reasoning_content": reasoning} if reasoning else {}
             self._turns = [*turns, {"role": "assistant", "content": text, **thought}]

@@ -1,9 +1,11 @@
 """Markdown shown as it arrives. Finished blocks are printed once, and only the last one is redrawn."""
 
 import time
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
@@ -18,7 +20,10 @@ _REST = 10  # wait at least this many times as long as a redraw took, for the en
 class StreamedMarkdown:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+        # Given standard error, rich would obey the escape codes in a warning.
+        self._live = Live(
+            console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
         # Rich's own parser takes `List<int>` for HTML, and drops it.
         self._parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
         self._pending, self._style = "", "none"
@@ -65,11 +70,17 @@ class StreamedMarkdown:
     def _lines(self, text: str) -> list[list[Segment]]:
         markdown = Markdown("", style=self._style, hyperlinks=False, code_theme="ansi_dark")
         markdown.parsed = self._parser.parse(text)
-        for block in markdown.parsed:
-            for token in block.children or ():
-                if token.type == "softbreak":  # a model means its line breaks, as in a poem
-                    token.type = "hardbreak"
+        for token in _nested(markdown.parsed):
+            token.content = harmless(token.content)  # again, for the parser has decoded entities and a link's %1B
+            if token.type == "softbreak":  # a model means its line breaks, as in a poem
+                token.type = "hardbreak"
         lines = self._console.render_lines(markdown, pad=False)
         while lines and not "".join(segment.text for segment in lines[0]).strip():
             del lines[0]
         return [[], *lines] if lines and self._printed else lines
+
+
+def _nested(tokens: Sequence[Token]) -> Iterator[Token]:
+    for token in tokens:
+        yield token
+        yield from _nested(token.children or ())

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from canter.cli.inputs import read_all
 from canter.cli.options import LoadFlags, Model, SamplingFlags
-from canter.cli.terminal import logprob_table, note, statistics, write
+from canter.cli.terminal import logprob_table, note, statistics, unfiltered_stderr, write
 from canter.errors import RequestError
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def _answer(llm: "LLM", prompt: Any, options: dict[str, Any], *, quiet: bool) ->
         with closing(llm.stream(prompt, **options)) as chunks:
             for chunk in chunks:
                 if chunk.reasoning and not quiet:
-                    write(sys.stderr, chunk.reasoning)
+                    write(unfiltered_stderr(), chunk.reasoning)
                     reasoning_open = True
                 if reasoning_open and (chunk.text or chunk.finish_reason):
                     note("\n")

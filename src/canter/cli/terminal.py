@@ -2,11 +2,12 @@
 
 import io
 import os
+import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from canter.errors import RequestError
 
@@ -17,6 +18,32 @@ if TYPE_CHECKING:
 
 # A model, or the text it was given, could otherwise move the cursor or write to the clipboard.
 _CONTROLS = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"} | {0x0D: ""}
+# A progress bar starts a write with a return, and goes up to another bar in a write of its own.
+_BAR_MOVEMENT = re.compile(r"\r|(\x1b\[A)+\Z")
+
+
+class _HarmlessStream:
+    """Stands in for standard error, where logs, warnings, tracebacks and progress bars quote whatever they met."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unfiltered = stream
+
+    def write(self, text: str) -> int:
+        movement = _BAR_MOVEMENT.match(text)
+        start = movement.end() if movement else 0
+        self.unfiltered.write(text[:start] + harmless(text[start:]))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
+
+
+def unfiltered_stderr() -> TextIO:
+    """For a writer that has control codes of its own, and makes the rest of its text harmless itself."""
+    return getattr(sys.stderr, "unfiltered", sys.stderr)
 
 
 def prepare_streams() -> None:
@@ -29,6 +56,7 @@ def prepare_streams() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # By line, so that a closed pipe or a full disk shows while it can be handled, and not as Python exits.
         sys.stdout.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
+    sys.stderr = _HarmlessStream(unfiltered_stderr())
 
 
 @contextmanager
@@ -44,18 +72,21 @@ def harmless(text: str) -> str:
 
 
 def write(stream: TextIO, text: str) -> None:
+    """A model's words: exact in a pipe or a file, and harmless in a terminal."""
     if text:
         stream.write(harmless(text) if stream.isatty() else text)
         stream.flush()
 
 
 def note(text: str) -> None:
-    write(sys.stderr, f"{text}\n")
+    print(harmless(text), file=sys.stderr, flush=True)
 
 
 def print_table(rows: Mapping[str, object]) -> None:
+    """A value stays on its line, and is harmless in a pipe too, since that often ends in a terminal."""
     width = max(map(len, rows))
-    write(sys.stdout, "".join(f"{name:<{width}}  {value}\n" for name, value in rows.items()))
+    for name, value in rows.items():
+        print(f"{name:<{width}}  {harmless(str(value))}".replace("\n", " "))
 
 
 def size(count: float) -> str:
