@@ -76,16 +76,23 @@ def test_inspect_quantizes_only_float_weights(canter_command, tmp_path):
         assert f"kB as {format}" in canter_command("inspect", model, "--quantize", "q4_0").out
 
 
-def test_profile_accounts_for_a_step_and_writes_a_timeline_and_listings(canter_command, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("prompt_tokens", "max_tokens", "steps"), [(40, 0, 1), (0, 4, 4)], ids=["prefill", "decode"])
+def test_profile_accounts_for_a_step_and_writes_a_timeline_and_listings(
+    canter_command, monkeypatch, tmp_path, prompt_tokens, max_tokens, steps
+):
     monkeypatch.setattr("canter.runtime.ceilings.READ_BYTES", 1 << 22)
     monkeypatch.setattr("canter.runtime.ceilings.TURNS", 100)
     flags = ("--timeline", tmp_path / "timeline.json", "--dump", tmp_path / "kernels", "--quantize", "q4_0")
-    result = canter_command("profile", MODEL, "-p", 40, "-n", 4, "--depth", 3, *flags)
+    result = canter_command("profile", MODEL, "-p", prompt_tokens, "-n", max_tokens, "--depth", 3, *flags)
     assert result.status == 0
-    for table in result.out.split("\n\n")[1:]:
-        *parts, whole = (float(line[34:44]) for line in table.splitlines()[1:])
-        assert sum(parts) == pytest.approx(whole, abs=0.001 * len(parts))
-        assert all(words in table for words in ("matmul Q4_0", "attend", "Python", "% of "))
+    _, table = result.out.split("\n\n")
+    assert all(words in table for words in (f"{steps} steps", "matmul Q4_0", "attend", "Python", "% of "))
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
-    assert {"attend", "Python"} <= {event["name"] for event in events} and all(event["dur"] > 0 for event in events)
+    names = [event["name"] for event in events]
+    assert "attend" in names and names.count("Python") == steps - 1 and all(event["dur"] > 0 for event in events)
+    # The timeline begins and ends by the wall clock, and the table's rows must account for all the time between.
+    microseconds = max(event["ts"] + event["dur"] for event in events) - min(event["ts"] for event in events)
+    *parts, whole = (float(line[34:44]) for line in table.splitlines()[1:])
+    assert whole == pytest.approx(microseconds / 1e3 / steps, abs=0.001)
+    assert sum(parts) == pytest.approx(microseconds / 1e3 / steps, abs=0.001 * len(parts))
     assert all(any((tmp_path / "kernels").glob(f"*-product.{suffix}")) for suffix in ("ll", "s"))

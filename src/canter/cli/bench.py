@@ -1,7 +1,6 @@
 """`canter bench`: prefill, decode and memory, beside what this machine's memory can deliver."""
 
 import json
-import random
 import time
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +9,7 @@ from typer import Option
 
 from canter.cli.options import AsJson, LoadFlags, Model
 from canter.cli.terminal import print_table, size
+from canter.cli.workload import Depth, MaxTokens, PromptTokens, RandomPrompts
 from canter.errors import RequestError
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 def bench(
     model: Model,
     *,
-    prompt_tokens: Annotated[int, Option("--prompt-tokens", "-p", min=0, help="Tokens to prefill; 0 skips it.")] = 512,
-    max_tokens: Annotated[int, Option("--max-tokens", "-n", min=0, help="Tokens to decode; 0 skips it.")] = 128,
-    depth: Annotated[int, Option(min=0, help="Tokens that each stream holds before it decodes.")] = 0,
+    prompt_tokens: PromptTokens = 512,
+    max_tokens: MaxTokens = 128,
+    depth: Depth = 0,
     streams: Annotated[int, Option(min=1, max=1024, help="Sequences that run together.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Runs of each test, of which the median is shown.")] = 3,
     as_json: AsJson = False,
@@ -36,10 +36,12 @@ def bench(
     start = time.perf_counter()
     with load.load(model, lookahead="off", prefix_cache=depth > 0) as llm:
         load_seconds = time.perf_counter() - start
-        if (needed := max(prompt_tokens + 1, depth + max_tokens + 2 if max_tokens else 0)) > llm.info.context:
+        decode_length = depth + max_tokens + 2 if max_tokens else 0
+        if (needed := max(prompt_tokens + 1, decode_length)) > llm.info.context:
             raise RequestError(f"the tests need {needed:,} tokens, and the context has {llm.info.context:,}")
         tests = _Tests(llm, streams)
-        tests.decode(tests.prompts(min(prompt_tokens, 512 // streams) or 1), min(max_tokens, 4))  # touches the buffers
+        warm_up_length = min(prompt_tokens, 512 // streams) or 1
+        tests.decode(tests.prompts(warm_up_length), min(max_tokens, 4))  # touches the buffers
         prefill = [tests.prefill(prompt_tokens) for _ in range(repeats if prompt_tokens else 0)]
         # Decode's prompts are read beforehand into the prefix cache, so that no stream decodes beside a prefill.
         # A prompt's last token is never taken from the cache, and nor is the rest of that token's page.
@@ -81,11 +83,10 @@ class _Tests:
     def __init__(self, llm: "LLM", streams: int) -> None:
         self._llm = llm
         self._streams = streams
-        self._random = random.Random(0)
+        self._prompts = RandomPrompts(llm.info.vocabulary)
 
     def prompts(self, length: int) -> list[list[int]]:
-        """New ones each time, so that the prefix cache never helps."""
-        return [self._random.choices(range(self._llm.info.vocabulary), k=length) for _ in range(self._streams)]
+        return self._prompts.take(self._streams, length)
 
     def prefill(self, length: int) -> float:
         prompts = self.prompts(length)
@@ -106,12 +107,12 @@ class _Tests:
 
 def _rows(facts: dict[str, Any]) -> dict[str, str]:
     bandwidth, weights, streams = facts["bandwidth_bytes_per_second"], facts["weight_bytes"], facts["streams"]
-    together = f" in {streams} streams" if streams > 1 else ""
+    in_streams = f" in {streams} streams" if streams > 1 else ""
     rows = {"Model": "{model}, {format}".format_map(facts), "Machine": "{target}, {threads} threads".format_map(facts)}
     if rate := facts["prefill_tokens_per_second"]:
-        rows["Prefill"] = f"{rate:,.1f} tokens/s ({facts['prompt_tokens']:,} tokens{together})"
+        rows["Prefill"] = f"{rate:,.1f} tokens/s ({facts['prompt_tokens']:,} tokens{in_streams})"
     if rate := facts["decode_tokens_per_second"]:
-        rows["Decode"] = f"{rate:,.1f} tokens/s ({facts['max_tokens']:,} tokens after {facts['depth']:,}{together})"
+        rows["Decode"] = f"{rate:,.1f} tokens/s ({facts['max_tokens']:,} tokens after {facts['depth']:,}{in_streams})"
         streamed = weights * rate / streams
         rows["Weights x steps"] = f"{size(streamed)}/s, {streamed / bandwidth:.0%} of the bandwidth"
     rows["Bandwidth"] = f"{size(bandwidth)}/s, measured"

@@ -1,7 +1,7 @@
 """`canter profile`: each kernel's time, bytes and arithmetic, against this machine's measured ceilings."""
 
 import json
-import random
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +10,7 @@ from typer import Option
 
 from canter.cli.options import LoadFlags, Model
 from canter.cli.terminal import note, writing
+from canter.cli.workload import Depth, MaxTokens, PromptTokens, RandomPrompts
 
 if TYPE_CHECKING:
     from canter.runtime.recorder import Recorder
@@ -20,9 +21,9 @@ TIMELINE_STEPS = 16  # of each phase; a step is hundreds of events
 def profile(
     model: Model,
     *,
-    prompt_tokens: Annotated[int, Option("--prompt-tokens", "-p", min=0, help="Tokens to prefill; 0 skips it.")] = 512,
-    max_tokens: Annotated[int, Option("--max-tokens", "-n", min=0, help="Tokens to decode; 0 skips it.")] = 64,
-    depth: Annotated[int, Option(min=0, help="Tokens that each stream holds before it decodes.")] = 0,
+    prompt_tokens: PromptTokens = 512,
+    max_tokens: MaxTokens = 64,
+    depth: Depth = 0,
     streams: Annotated[int, Option(min=1, max=128, help="Sequences that decode together.")] = 1,
     timeline: Annotated[Path, Option(metavar="FILE", help="Where to write it.")] = Path("canter-timeline.json"),
     dump: Annotated[Path | None, Option(metavar="FOLDER", help="Write each kernel's IR and assembly there.")] = None,
@@ -31,21 +32,17 @@ def profile(
     """Time each kernel on random tokens, as a table and as a timeline that Perfetto opens."""
     phases: dict[str, Recorder] = {}
     with load.load(model, lookahead="off") as llm:
-        tokens = random.Random(0)
-
-        def prompt(length: int) -> list[int]:
-            return tokens.choices(range(llm.info.vocabulary), k=length)
-
-        llm.generate(prompt(max(prompt_tokens, 1)), max_tokens=2)  # touches the buffers
+        random_prompts = RandomPrompts(llm.info.vocabulary)
+        llm.generate_many(random_prompts.take(1, max(prompt_tokens, 1)), max_tokens=2)  # touches the buffers
         if prompt_tokens:
             with llm.engine.recording() as phases["Prefill"]:
-                llm.generate(prompt(prompt_tokens), max_tokens=1)
+                llm.generate_many(random_prompts.take(1, prompt_tokens), max_tokens=1)
         if max_tokens:
             with llm.engine.recording() as phases["Decode"]:
-                prompts = [prompt(depth + 1) for _ in range(streams)]
+                prompts = random_prompts.take(streams, depth + 1)
                 llm.generate_many(prompts, max_tokens=1)
                 llm.generate_many(prompts, max_tokens=max_tokens + 1, temperature=0, ignore_eos=True)
-            phases["Decode"].steps[:-max_tokens] = []
+            del phases["Decode"].steps[:-max_tokens]  # those read the prompts
         threads = llm.engine.threads
     _print_tables(phases, threads)
     events = [event for recorder in phases.values() for event in recorder.events(TIMELINE_STEPS)]
@@ -60,30 +57,43 @@ def profile(
 def _print_tables(phases: "dict[str, Recorder]", threads: int) -> None:
     from canter.runtime.ceilings import multiply_rate, read_bandwidth
 
-    def line(label: str, *cells: str, limit: str = "") -> None:
-        print(f"{label:<34}{''.join(f'{cell:>10}' for cell in cells):<50}  {limit}".rstrip())
-
-    bandwidth, arithmetic = read_bandwidth(threads), cache(lambda highest: multiply_rate(highest, threads))
+    bandwidth = read_bandwidth(threads)
+    arithmetic = cache(lambda highest: multiply_rate(highest, threads))
     print(f"On {threads} threads: {bandwidth / 1e9:.1f} GB/s, and {arithmetic(None) / 1e9:.0f} G float multiply-adds/s")
     for name, recorder in phases.items():
-        steps, totals, python = len(recorder.steps), recorder.totals(), recorder.python_seconds()
-        whole, least_in_all = python + sum(total.seconds for total in totals.values()), 0.0
         print()
-        line(f"{name}, {steps} steps", "ms a step", "share", "waiting", "GB/s", "G ma/s", limit="of its ceiling")
-        for label, total in sorted(totals.items(), key=lambda entry: -entry[1].seconds):
-            seconds, limit = total.seconds or 1e-12, ""
-            cells = [f"{seconds / steps * 1e3:.3f}", f"{seconds / whole:.1%}", f"{total.waiting / seconds:.0%}"]
-            if total.multiply_adds:
-                reading, computing = total.bytes / bandwidth, total.multiply_adds / arithmetic(total.highest)
-                least_in_all += max(reading, computing)
-                cells += [f"{total.bytes / seconds / 1e9:.1f}", f"{total.multiply_adds / seconds / 1e9:.0f}"]
-                limit = (
-                    f"{max(reading, computing) / seconds:.0%} of {'memory' if reading > computing else 'arithmetic'}"
-                )
-            line(label, *cells, limit=limit)
-        line("Python", f"{python / steps * 1e3:.3f}", f"{python / whole:.1%}")
-        waiting = sum(total.waiting for total in totals.values())
-        line("All", f"{whole / steps * 1e3:.3f}", "100%", f"{waiting / whole:.0%}", limit=f"{least_in_all / whole:.0%}")
+        _print_phase(name, recorder, bandwidth, arithmetic)
+
+
+def _print_phase(name: str, recorder: "Recorder", bandwidth: float, arithmetic: Callable[[int | None], float]) -> None:
+    """`arithmetic` gives the multiply-adds a second for a kernel's largest code."""
+    steps, totals, python = len(recorder.steps), recorder.totals(), recorder.python_seconds()
+    whole = python + sum(total.seconds for total in totals.values())
+    least_in_all = 0.0  # seconds, if every kernel ran at its ceiling
+
+    def time_cells(seconds: float) -> list[str]:
+        return [f"{seconds / steps * 1e3:.3f}", f"{seconds / whole:.1%}"]
+
+    _print_row(f"{name}, {steps} steps", ["ms a step", "share", "waiting", "GB/s", "G ma/s"], "of its ceiling")
+    for label, total in sorted(totals.items(), key=lambda entry: -entry[1].seconds):
+        seconds = total.seconds or 1e-12
+        cells, ceiling = [*time_cells(seconds), f"{total.waiting / seconds:.0%}"], ""
+        if total.multiply_adds:
+            reading = total.bytes / bandwidth
+            computing = total.multiply_adds / arithmetic(total.highest)
+            least = max(reading, computing)
+            least_in_all += least
+            cells += [f"{total.bytes / seconds / 1e9:.1f}", f"{total.multiply_adds / seconds / 1e9:.0f}"]
+            ceiling = f"{least / seconds:.0%} of {'memory' if reading > computing else 'arithmetic'}"
+        _print_row(label, cells, ceiling)
+    _print_row("Python", time_cells(python))
+    waiting = sum(total.waiting for total in totals.values())
+    _print_row("All", [f"{whole / steps * 1e3:.3f}", "100%", f"{waiting / whole:.0%}"], f"{least_in_all / whole:.0%}")
+
+
+def _print_row(label: str, cells: list[str], ceiling: str = "") -> None:
+    columns = "".join(f"{cell:>10}" for cell in cells)
+    print(f"{label:<34}{columns:<50}  {ceiling}".rstrip())
 
 
 def _dump(recorder: "Recorder", folder: Path) -> None:

@@ -71,12 +71,18 @@ class Recorder:
             seconds = step.seconds()
             # A stage lasts from when the first worker enters it until the first enters the next.
             entered = np.where(step.ticks[..., 0] > 0, seconds[..., 0], step.stop).min(axis=0)
-            lengths, work = np.diff(entered, append=step.stop), np.diff(seconds)[..., 0].mean(axis=0)
+            lengths = np.diff(entered, append=step.stop)
+            # A worker that loses its core may note the end of its work long after the others have gone on.
+            work = np.minimum(np.diff(seconds)[..., 0].mean(axis=0), lengths)
             for launch, label, length, working in zip(self.launches, labels, lengths, work, strict=True):
-                total, (read, multiply_adds) = totals[label], cost_of(launch, step.size)
-                total.highest, total.calls = highest_code(launch), total.calls + 1
-                total.working, total.waiting = total.working + working, total.waiting + max(length - working, 0)
-                total.bytes, total.multiply_adds = total.bytes + read, total.multiply_adds + multiply_adds
+                read, multiply_adds = cost_of(launch, step.size)
+                total = totals[label]
+                total.highest = highest_code(launch)
+                total.calls += 1
+                total.working += working
+                total.waiting += length - working
+                total.bytes += read
+                total.multiply_adds += multiply_adds
         return totals
 
     def events(self, most_steps: int) -> Iterator[dict[str, Any]]:
