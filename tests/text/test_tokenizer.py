@@ -106,6 +106,68 @@ def test_sentence_piece_puts_a_space_where_its_file_says(changes, expected):
     assert spelled(tokenizer, tokenizer.encode("ab</s>ab")) == expected
 
 
+@pytest.mark.parametrize("pre", [None, "default"])
+@pytest.mark.parametrize(
+    ("architecture", "token", "named"),
+    [
+        ("llama", "<|eot_id|>", "llama-bpe"),
+        ("smollm3", "<|eot_id|>", "smaug-bpe"),
+        ("llama", "[INST]", "tekken"),
+        ("llama", "<jupyter_start>", "smollm"),
+        ("qwen3", "<|im_end|>", "qwen2"),
+    ],
+)
+def test_a_file_that_names_no_pre_tokenizer_is_known_by_its_tokens(pre, architecture, token, named):
+    unnamed, expected = (byte_level(["<s>", "</s>", token], architecture, pre=name) for name in (pre, named))
+    for text in ("cab", "1212 e\u0301", MIXED):
+        assert unnamed.encode(text, add_special=True) == expected.encode(text, add_special=True)
+
+
+def test_smollm3_takes_whole_words_as_llama_3_does_but_adds_no_bos():
+    assert byte_level(pre="smaug-bpe").encode("cab", add_special=True) == byte_level(pre="llama3").encode("cab")
+
+
+@pytest.mark.parametrize("pre", ["qwen2", "qwen35", "deepseek-r1-qwen", "olmo", "command-r"])
+def test_accents_are_composed_where_the_familys_tokenizer_does_so(pre):
+    assert byte_level(pre=pre).encode("e\u0301") == byte_level(pre=pre).encode("é")
+    for other in (byte_level(pre=pre, **{"normalizer.nfc": False}), byte_level(pre="llama3")):
+        assert other.encode("e\u0301") != other.encode("é")
+
+
+def test_mistrals_vocabulary_adds_a_space_only_before_the_whole_text():
+    tokenizer = sentence_piece(controls=["<s>", "</s>", "[INST]"])
+    assert spelled(tokenizer, tokenizer.encode("ab[INST] ab")) == [" ab", "[INST]", " ab"]
+    assert spelled(tokenizer, tokenizer.encode(" ab")) == [" ", " ab"]
+
+
+def test_gemmas_user_defined_pieces_are_whole_though_the_file_calls_them_normal():
+    scores = np.array([0] * (5 + 256 + 2) + [-0.0, *range(-1, -8, -1)], np.float32)
+    tokenizer = sentence_piece("gemma3", more=["<table>", "▁▁▁"], scores=scores)
+    assert spelled(tokenizer, tokenizer.encode("<table>   ab ab")) == ["<table>", "   ", "ab", " ab"]
+
+
+def test_phis_markers_swallow_white_space():
+    tokenizer = byte_level([*CONTROLS, "<|im_sep|>"], "phi3")
+    assert spelled(tokenizer, tokenizer.encode("<|im_sep|>\nab <|im_end|>")) == ["<|im_sep|>", "ab", "<|im_end|>"]
+
+
+def test_a_file_may_list_several_end_tokens():
+    assert byte_level(["<s>", "</s>", "<stop>"], eos_token_ids=np.array([1, 2, 99999])).end_tokens == {1, 2}
+
+
+@pytest.mark.parametrize(("suffix", "expected"), [("ab", ["ab"]), (" ab", [" ab"]), ("\n", ["\n"])])
+def test_code_llama_has_a_space_before_the_prefix_and_none_before_the_suffix(suffix, expected):
+    tokenizer = sentence_piece(more=["▁<PRE>", "▁<SUF>", "▁<MID>"])
+    assert spelled(tokenizer, tokenizer.encode_gap("ab", suffix)) == [
+        "<s>",
+        " <PRE>",
+        " ab",
+        " <SUF>",
+        *expected,
+        " <MID>",
+    ]
+
+
 def test_add_special_gives_one_bos():
     tokenizer = byte_level()
     assert (

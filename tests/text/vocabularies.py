@@ -29,13 +29,13 @@ def byte_level(controls=CONTROLS, architecture="llama", **changes):
     return _open(keys, changes, architecture)
 
 
-def sentence_piece(architecture="llama", **changes):
-    normal = ["▁a", "ab", "▁ab", "ZZ", "▁", "a", "b", "Z"]
-    tokens = ["<unk>", *CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), *normal]
+def sentence_piece(architecture="llama", controls=CONTROLS, more=(), **changes):
+    normal = [*more, "▁a", "ab", "▁ab", "ZZ", "▁", "a", "b", "Z"]
+    tokens = ["<unk>", *controls, *(f"<0x{byte:02X}>" for byte in range(256)), *normal]
     keys = {
         "model": "llama",
         "tokens": tokens,
-        "token_type": np.array([2] + [3] * len(CONTROLS) + [6] * 256 + [1] * len(normal)),
+        "token_type": np.array([2] + [3] * len(controls) + [6] * 256 + [1] * len(normal)),
         "scores": -np.arange(len(tokens), dtype=np.float32),
     }
     return _open(keys, changes, architecture)

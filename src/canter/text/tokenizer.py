@@ -15,6 +15,7 @@ from canter.text.tokenizer_quoting import Quoting
 from canter.text.vocabulary import Vocabulary, blaming, bytes_to_piece, piece_to_bytes
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+_UNMERGED = "\U0010fffd"  # a private-use character, which is spelled in bytes and so joins no neighbour
 _SHORT_TEXT = 2048  # characters
 _EARLY_TEXTS = 3  # short texts that get a small encoder of their own, before the whole one is worth building
 _SLICE = 1 << 14  # characters
@@ -30,6 +31,7 @@ class Tokenizer:
         self._texts = count()
         self._controls = frozenset(token for token, entry in vocabulary.added.items() if entry.special)
         self.bos = vocabulary.named.get("bos_token")
+        self.space_prefix = vocabulary.space_prefix
         self.end_tokens = vocabulary.end_tokens()
         self.fill_in_middle = vocabulary.fill_in_middle()
         self.named_tokens = {name: vocabulary.piece(token) or "" for name, token in vocabulary.named.items()}
@@ -50,6 +52,8 @@ class Tokenizer:
         Text that is far beyond `limit` tokens raises a `ContextLengthError`, at a cost that the limit bounds.
         """
         self._check(text, limit)
+        if self._vocabulary.keeps_leading_space and text.startswith((" ", "▁")):
+            text = " " + text
         with blaming("The model's tokenizer"):
             if not text:
                 tokens = []
@@ -65,9 +69,8 @@ class Tokenizer:
         """A prompt that asks for the text between these two. The model must have `fill_in_middle`."""
         assert self.fill_in_middle
         before, after, middle = self.fill_in_middle
-        return self.with_bos(
-            [before, *self.encode(prefix, limit=limit), after, *self.encode(suffix, limit=limit), middle]
-        )
+        tokens = [before, *self.encode(prefix, limit=limit), after, *self._encode_unspaced(suffix, limit), middle]
+        return self.with_bos(tokens)
 
     def prepare(self) -> None:
         """Index the whole vocabulary now. A server would otherwise pause for it during an early request."""
@@ -120,6 +123,13 @@ class Tokenizer:
         if not self._vocabulary.byte_level:
             return self._vocabulary.find(text.replace(" ", "▁"))
         return self._vocabulary.find(bytes_to_piece(text.encode()))
+
+    def _encode_unspaced(self, text: str, limit: int | None) -> list[int]:
+        """The ids of text that goes on from other text, without the space that SentencePiece puts first."""
+        if not self._vocabulary.space_prefix:
+            return self.encode(text, limit=limit)
+        _check_text(text)
+        return self.encode(_UNMERGED + text, limit=limit)[len(self.encode(_UNMERGED)) :]
 
     def _check(self, text: str, limit: int | None) -> None:
         _check_text(text)

@@ -70,6 +70,8 @@ class Vocabulary:
     leading: tuple[int, ...]  # what `add_special` puts before the text
     trailing: tuple[int, ...]  # and after it
     build: Callable[[str | None], tokenizers.Tokenizer]  # an encoder that is right for this text, or for any
+    listed_ends: tuple[int, ...] = ()  # end tokens besides the named ones
+    keeps_leading_space: bool = False  # the encoder would take a text's own first space for the prefix, and must not
 
     def end_tokens(self) -> frozenset[int]:
         markers = set(END_MARKERS)
@@ -78,7 +80,8 @@ class Vocabulary:
         if self.find("<|observation|>") is not None:
             markers |= {"<|observation|>", "<|user|>"}  # GLM ends its turn by opening the next
         named = [self.named.get(name) for name in ("eos_token", "eot_token", "eom_token")]
-        return frozenset(token for token in (*named, *map(self.find, markers)) if token is not None)
+        tokens = (*named, *self.listed_ends, *map(self.find, markers))
+        return frozenset(token for token in tokens if token is not None and 0 <= token < self.size)
 
     def fill_in_middle(self) -> FillInMiddle | None:
         for markers in FILL_MARKERS:

@@ -1,6 +1,7 @@
 """A tokenizer rebuilt from the vocabulary in a GGUF file."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from operator import itemgetter
@@ -12,13 +13,14 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from canter.errors import ModelError, UnsupportedError
 from canter.text.vocabulary import END_MARKERS, Vocabulary, looks_like_control
-from canter.text.vocabulary_splits import FAMILIES, Family
+from canter.text.vocabulary_splits import FAMILIES, Family, recognize
 
 T = TypeVar("T")
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # GGUF's token types
 SPACE = "▁"
 _NAMED = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
+_GEMMA_USER_DEFINED = re.compile(r"<.+>|\[.+\]|▁▁+|\n+|\t+")
 _LONGEST_MERGED = 512  # characters; trying every split of a piece takes quadratic time
 
 
@@ -67,7 +69,9 @@ class _File:
         found = {name: self.get(f"{key}_token_id", int, defaults.get(name, -1)) for name, key in _NAMED.items()}
         return {f"{name}_token": token for name, token in found.items() if 0 <= token < len(self.pieces)}
 
-    def added(self, *, strip_after: bool = False) -> dict[int, AddedToken]:
+    def added(self) -> dict[int, AddedToken]:
+        # GGUF does not record that Phi's markers swallow the white space after them, and Phi-4's that before them too.
+        strip_after, strip_before = self.architecture == "phi3", "<|im_sep|>" in self.ids
         tokens = np.flatnonzero((self.types >= UNKNOWN) & (self.types <= USER_DEFINED)).tolist()
         tokens += [self.ids[marker] for marker in (*END_MARKERS, "<start_of_turn>") if marker in self.ids]
         added = {}
@@ -75,7 +79,9 @@ class _File:
             if piece := self.pieces[token]:
                 control = self.types[token] != USER_DEFINED or looks_like_control(piece)
                 strips = strip_after and piece not in ("<unk>", "<s>", "<|endoftext|>")
-                added[token] = AddedToken(piece, special=bool(control), normalized=False, rstrip=strips)
+                added[token] = AddedToken(
+                    piece, special=bool(control), normalized=False, lstrip=strips and strip_before, rstrip=strips
+                )
         return added
 
 
@@ -87,6 +93,7 @@ class _Builder:
     adds_bos: bool
     alphabet: list[str]  # the pieces that a text may need, besides its own characters
     space_prefix = False
+    keeps_leading_space = False
 
     def __init__(self, file: _File) -> None:
         self.file = file
@@ -105,7 +112,9 @@ class _Builder:
             added=self.added,
             byte_level=file.model == "gpt2",
             space_prefix=self.space_prefix,
+            keeps_leading_space=self.keeps_leading_space,
             named=self.named,
+            listed_ends=tuple(file.get("eos_token_ids", np.ndarray, np.empty(0, int)).tolist()),
             leading=adds("bos", self.adds_bos),
             trailing=adds("eos", False),
             build=self.build,
@@ -153,7 +162,7 @@ class _ByteLevel(_Builder):
 
     def pipeline(self) -> tokenizers.Tokenizer:
         encoder = tokenizers.Tokenizer(models.BPE())
-        if self.file.get("normalizer.nfc", bool, False):
+        if self.file.get("normalizer.nfc", bool, self.family.nfc):
             encoder.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.family.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -175,9 +184,8 @@ class _ByteLevel(_Builder):
 
 def _family(file: _File) -> Family:
     name = file.get("pre", str, "")
-    if not name:
-        name = "qwen35" if "qwen35" in file.architecture else "qwen2" if "qwen" in file.architecture else "llama3"
-        name = "gpt-2" if file.architecture == "gpt2" else name
+    if name in ("", "default"):
+        name = recognize(file.architecture, file.ids) or name or "llama3"
         logging.getLogger(__name__).warning("The GGUF file names no pre-tokenizer; using %s.", name)
     if name not in FAMILIES:
         raise UnsupportedError(f"The pre-tokenizer {name!r} is not supported.")
@@ -190,11 +198,16 @@ class _SentencePiece(_Builder):
     def __init__(self, file: _File) -> None:
         super().__init__(file)
         self.scores = file.per_token("scores")
-        self.added = file.added(strip_after=file.architecture == "phi3")
+        if file.architecture.startswith("gemma"):
+            _restore_user_defined(file, self.scores)
+        self.added = file.added()
         self.named, self.adds_bos = file.named(unk=0, bos=1, eos=2), True
         prefixes = file.get("add_space_prefix", bool, "gemma" not in file.architecture)
-        self.scheme = file.get("metaspace.prepend_scheme", str, "always") if prefixes else "never"
+        # Mistral's formats write the space after a control token themselves, so only the text's start needs one.
+        usual = "first" if "[INST]" in file.ids else "always"
+        self.scheme = file.get("metaspace.prepend_scheme", str, usual) if prefixes else "never"
         self.space_prefix = self.scheme != "never"
+        self.keeps_leading_space = self.scheme == "first" and not file.has("metaspace.prepend_scheme")
         self.unknown = file.pieces[self.named["unk_token"]] if "unk_token" in self.named else None
         self.alphabet = [SPACE, self.unknown or SPACE, *(f"<0x{byte:02X}>" for byte in range(256))]
 
@@ -213,6 +226,18 @@ class _SentencePiece(_Builder):
         ranked = tokens[np.argsort(-self.scores[tokens], kind="stable")]
         pieces = [self.file.pieces[token] for token in ranked.tolist() if token not in self.added]
         return models.BPE(ids, _splits(pieces, ids), unk_token=self.unknown, fuse_unk=True, byte_fallback=True)
+
+
+def _restore_user_defined(file: _File, scores: np.ndarray) -> None:
+    """Ollama's converter types Gemma's user-defined pieces, such as `<table>` and runs of spaces, as normal ones.
+
+    They keep their score of 0. Tags and runs of white space are the only kinds that Gemma has.
+    """
+    file.pieces, file.types = list(file.pieces), file.types.copy()
+    for token in np.flatnonzero((scores == 0) & np.isin(file.types, (NORMAL, USER_DEFINED))).tolist():
+        if _GEMMA_USER_DEFINED.fullmatch(file.pieces[token]):
+            piece = file.pieces[token].replace(SPACE, " ")  # it is matched before spaces are respelled
+            file.pieces[token], file.types[token], file.ids[piece] = piece, USER_DEFINED, token
 
 
 def _splits(pieces: Iterable[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """How each family of byte-level BPE cuts text into words. A GGUF holds only the family's name."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 
@@ -8,6 +9,7 @@ class Family:
     patterns: tuple[str, ...]  # each cuts up what the one before it left
     whole_words: bool = False  # a word that is in the vocabulary is one token, even if no merges reach it
     adds_bos: bool = False  # where the file does not say
+    nfc: bool = False  # accents are composed first (Unicode's NFC), where the file does not say
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -48,12 +50,16 @@ _DEEPSEEK_V3 = (
 
 _FAMILIES = {
     "llama3 llama-v3 llama-bpe falcon3 lfm2": Family((_gpt4(_THREE_DIGITS),), whole_words=True, adds_bos=True),
-    "glm4 glm5": Family((_gpt4(_THREE_DIGITS),), whole_words=True),
-    "dbrx smaug-bpe chatglm-bpe": Family((_gpt4(_THREE_DIGITS),)),
-    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez": Family((_gpt4(_DIGIT),)),
-    "qwen35": Family((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
-    "gpt-2 phi-2 olmo mpt exaone4 mellum": Family((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": Family((_DIGIT, _GPT2)),
+    # smaug-bpe is Llama 3's tokenizer with no BOS, as SmolLM3 has it.
+    "smaug-bpe glm4 glm5 chatglm-bpe": Family((_gpt4(_THREE_DIGITS),), whole_words=True),
+    "dbrx": Family((_gpt4(_THREE_DIGITS),)),
+    "qwen2 deepseek-r1-qwen": Family((_gpt4(_DIGIT),), nfc=True),
+    "stablelm2 hunyuan megrez": Family((_gpt4(_DIGIT),)),
+    "qwen35": Family((_gpt4(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
+    "gpt-2 phi-2 exaone4 mellum": Family((_GPT2,)),
+    "olmo mpt": Family((_GPT2,), nfc=True),
+    "smollm starcoder refact codeshell exaone minerva-7b": Family((_DIGIT, _GPT2)),
+    "command-r": Family((_DIGIT, _GPT2), nfc=True),
     "tekken pixtral": Family((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
     "gpt-4o llama4": Family((_by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?"),), whole_words=True),
     "kimi-k2": Family((_KIMI,), whole_words=True),  # Moonlight's too
@@ -64,3 +70,35 @@ _FAMILIES = {
     "default": Family((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 FAMILIES = {name: family for names, family in _FAMILIES.items() for name in names.split()}
+
+# Older files name no pre-tokenizer, and Ollama's converter writes "default" for all but a few.
+_BY_ARCHITECTURE = {
+    "qwen35": "qwen35",
+    "qwen": "qwen2",
+    "smollm3": "smaug-bpe",
+    "lfm2": "lfm2",
+    "glm4": "glm4",
+    "olmo": "olmo",
+    "mistral3": "tekken",
+    "gpt2": "gpt-2",
+}
+_BY_TOKEN = {  # for the architectures that many families share
+    "<|begin_of_text|>": "llama3",
+    "<|eot_id|>": "llama3",
+    "[INST]": "tekken",
+    "[gMASK]": "glm4",
+    "<|im_middle|>": "kimi-k2",
+    "<|im_sep|>": "dbrx",  # Phi-4
+    "<|/tool_call|>": "gpt-4o",  # Phi-4-mini
+    "<jupyter_start>": "starcoder",  # SmolLM and SmolLM2 too
+    "<｜▁pad▁｜>": "deepseek-v3",
+    "<|EOT|>": "deepseek-coder",
+    "<｜begin▁of▁sentence｜>": "deepseek-llm",
+}
+
+
+def recognize(architecture: str, pieces: Container[str]) -> str | None:
+    """The pre-tokenizer of a file that does not name its own."""
+    names = [name for start, name in _BY_ARCHITECTURE.items() if architecture.startswith(start)]
+    names += [name for token, name in _BY_TOKEN.items() if token in pieces]
+    return names[0] if names else None
