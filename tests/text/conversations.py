@@ -39,6 +39,8 @@ CALLED = [USER, say("assistant", "", tool_calls=[call("abcde1234", city="Zürich
 RESULT = say("tool", '{"high": 21}', tool_call_id="abcde1234", name="weather")
 TWO_CALLS = say("assistant", "Looking.", tool_calls=[call("abcde1234", city="Bern"), call("fghij5678", city="Oslo")])
 
+SOMETIMES_LOST = ("Be brief", "Zürich", "high", "Looking", "Oslo")
+
 CASES = {
     "one turn": {"messages": [USER]},
     "system": {"messages": [SYSTEM, USER]},
@@ -52,7 +54,10 @@ CASES = {
     "continued": {"messages": [USER, say("assistant", "It is ")], "continue_final_message": True},
     "tools": {"messages": [SYSTEM, USER], "tools": TOOLS},
     "tool result": {"messages": [*CALLED, RESULT], "tools": TOOLS},
-    "after a tool": {"messages": [*CALLED, RESULT, say("assistant", "Warm."), USER], "tools": TOOLS},
+    "after a tool": {
+        "messages": [*CALLED, RESULT, say("assistant", "Warm."), say("user", "And Bern?")],
+        "tools": TOOLS,
+    },
     "two calls": {"messages": [USER, TWO_CALLS, RESULT, RESULT | {"tool_call_id": "fghij5678"}], "tools": TOOLS},
 }
 
@@ -62,7 +67,7 @@ def digest(text):
 
 
 def record(folder):
-    """Leaves out what transformers refuses, and where it silently drops a tool's result."""
+    """Leaves out what transformers refuses, and where it silently drops part of the conversation."""
     from transformers.utils import chat_template_utils
 
     chat_template_utils.datetime = Clock
@@ -79,7 +84,7 @@ def record(folder):
             except Exception as error:
                 print(f"{path.name}, {name}: {error}")
                 continue
-            if RESULT not in messages or "high" in text:
+            if all(text.count(word) >= str(messages).count(word) for word in SOMETIMES_LOST):
                 digests[path.name][name] = digest(text)
     lines = [f"{json.dumps(name)}: {json.dumps(cases)}" for name, cases in digests.items()]
     DIGESTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -121,7 +121,6 @@ def test_the_final_message_can_be_continued():
         ([say("user", object())], "JSON values"),
         ([say("user", "\ud800</s>")], "lone surrogate"),
         ([say("assistant", "", tool_calls=[7])], "function with a name"),
-        ([say("assistant", "Hi")], "Roles must alternate"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_the_cause(messages, words):

@@ -1,9 +1,8 @@
-"""Rewrites a conversation in OpenAI's shape into one that a given template takes."""
+"""A conversation in OpenAI's shape, checked."""
 
-import hashlib
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 from canter.errors import RequestError
@@ -11,8 +10,10 @@ from canter.errors import RequestError
 Message: TypeAlias = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # templates differ on what they call it
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MAX_DEPTH = 100
+_ARGUMENTS_DEPTH = 8  # room for what lies around a call's arguments: the conversation, a message, its calls and so on
 
 
 def plain(value: Any, change: Callable[[str], str] = str, depth: int = 0) -> Any:
@@ -32,12 +33,21 @@ def plain(value: Any, change: Callable[[str], str] = str, depth: int = 0) -> Any
     raise RequestError(f"Messages and tools must be made of JSON values, not {type(value).__name__}.")
 
 
-def checked(messages: Any) -> list[Message]:
-    """A copy with no null fields, with parts of one type, and with each call's arguments parsed."""
-    messages = plain(messages)
-    if not isinstance(messages, list) or not messages:
+def checked(given: Any) -> list[Message]:
+    """A copy with no null fields and with parts of one type. Each call has its arguments parsed, and its own id."""
+    given = plain(given)
+    if not isinstance(given, list) or not given:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    messages = [_checked(message, f"messages[{index}]") for index, message in enumerate(given)]
+    # A client cannot take back what is already history, so half a character there must not be refused.
+    history = max((end for end, one in enumerate(messages, 1) if one["role"] in ("assistant", "tool")), default=0)
+    messages[:history] = plain(messages[:history], _without_lone_surrogates)
+    _pair_results_with_calls(messages)
+    return messages
+
+
+def _without_lone_surrogates(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _checked(given: Any, where: str) -> Message:
@@ -54,7 +64,7 @@ def _checked(given: Any, where: str) -> Message:
         message["tool_calls"] = [_call(call, where) for call in message["tool_calls"]]
     else:
         raise RequestError(f"The tool_calls of {where} must be a list.", "messages")
-    for name in ("reasoning_content", "thinking", "reasoning"):  # templates differ on what they call it
+    for name in REASONING_FIELDS:
         if name in message:
             return message | {"thinking": message[name], "reasoning_content": message[name]}
     return message
@@ -69,50 +79,64 @@ def _text_part(part: Any, where: str) -> dict[str, str]:
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(name := function.get("name") or "", str):
         raise RequestError(f"Each tool call of {where} must have a function with a name.", "messages")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model wrote it, and may as well see what it wrote
-            arguments = json.loads(arguments)
-    call.setdefault("type", "function")
-    function["arguments"] = arguments
-    return dict(call)
+    function = {"name": name, "arguments": _arguments(function.get("arguments"))}
+    return {**call, "type": call.get("type") or "function", "function": function}
 
 
-def functions(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    return [call["function"] for message in messages for call in message.get("tool_calls", ())]
+def _arguments(given: Any) -> Any:
+    """Text that is not JSON stays as it is: a model wrote it, and may as well see what it wrote."""
+    if isinstance(given, str):
+        try:
+            given = plain(json.loads(given.strip() or "null"), depth=_ARGUMENTS_DEPTH)
+        except (ValueError, RecursionError, RequestError):
+            return given
+    return {} if given in (None, "", []) else given
+
+
+def _pair_results_with_calls(messages: Sequence[Message]) -> None:
+    """Give each call an id that no other has, and each result the id of its call.
+
+    A result answers the first waiting call that had its id. With no id it goes by its name, or else by its place.
+    """
+    ids: set[str] = set()
+    answered: set[str] = set()
+    waiting: dict[tuple[str, ...], deque[str]] = defaultdict(deque)
+
+    def unique(wanted: str) -> str:
+        while not wanted or wanted in ids:
+            wanted = f"{wanted or 'call'}_{len(ids)}"
+        ids.add(wanted)
+        return wanted
+
+    def answer(*key: str) -> str | None:
+        while waiting[key]:
+            if (call_id := waiting[key].popleft()) not in answered:
+                answered.add(call_id)
+                return call_id
+        return None
+
+    for message in messages:
+        if "tool_calls" in message:
+            waiting.clear()
+        for call in message.get("tool_calls", ()):
+            given = str(call.get("id") or "")
+            call["id"] = unique(given)
+            for key in (("id", given), ("name", call["function"]["name"]), ("any",)):
+                waiting[key].append(call["id"])
+        if message["role"] != "tool":
+            continue
+        if given := str(message.get("tool_call_id") or ""):
+            message["tool_call_id"] = answer("id", given) or given
+        else:
+            message["tool_call_id"] = answer("name", str(message.get("name"))) or answer("any") or unique("")
+
+
+def calls_of(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    return [call for message in messages for call in message.get("tool_calls", ())]
 
 
 def text_of(message: Message) -> str:
     content = message.get("content", "")
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
-
-
-def merge_turns(messages: Sequence[Message], role: str) -> list[Message]:
-    """Make one message of each run of messages in `role`."""
-    runs: list[list[Message]] = []
-    for message in messages:
-        if runs and runs[-1][-1]["role"] == message["role"] == role and "tool_calls" not in message | runs[-1][-1]:
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [run[0] | {"content": "\n\n".join(map(text_of, run))} if len(run) > 1 else run[0] for run in runs]
-
-
-def as_user(messages: Sequence[Message], role: str, start: int = 0) -> list[Message]:
-    """Give the user what was said in `role`, from message `start` on."""
-    if not any(message["role"] == role for message in messages[start:]):
-        return list(messages)
-    moved = [{"role": "user", "content": text_of(one)} if one["role"] == role else one for one in messages[start:]]
-    return merge_turns([*messages[:start], *moved], "user")
-
-
-def shorten_call_ids(messages: Sequence[Message]) -> None:
-    """Mistral's models take ids of exactly nine letters and digits."""
-    for message in messages:
-        holders = [(call, "id") for call in message.get("tool_calls", ())]
-        for holder, key in [(message, "tool_call_id")] if message["role"] == "tool" else holders:
-            name = str(holder.get(key, ""))
-            if len(name) != 9 or not name.isalnum():
-                holder[key] = hashlib.sha256(ascii(name).encode()).hexdigest()[:9]
