@@ -4,8 +4,7 @@ import pytest
 
 from canter.checkpoint import GgufText, HubText
 from canter.errors import ModelError, RequestError
-from canter.text import template_sandbox
-from canter.text.template import ChatTemplate
+from canter.text.template import ChatTemplate, sandbox
 from tests.text.conversations import CASES, DIGESTS, TOOLS, Clock, call, digest, say
 from tests.text.vocabularies import byte_level, sentence_piece, spelled
 
@@ -27,7 +26,7 @@ def controls(tokenizer, prompt):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_published_templates_render_as_in_transformers(shared, monkeypatch, name):
-    monkeypatch.setattr(template_sandbox, "datetime", Clock)
+    monkeypatch.setattr(sandbox, "datetime", Clock)
     template = ChatTemplate.open(GgufText({}), byte_level(), shared / "chat-templates" / name)
     assert {case: digest(template.render(**CASES[case]).text) for case in EXPECTED[name]} == EXPECTED[name]
 

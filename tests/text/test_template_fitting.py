@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from canter.errors import RequestError
-from canter.text import template_builtin
-from canter.text.template import ChatTemplate
-from canter.text.template_messages import checked
+from canter.text.template import ChatTemplate, sources
+from canter.text.template.messages import checked_messages
 from tests.api.scripted import scripted
 from tests.text.conversations import TOOLS, call, say
 from tests.text.test_template import ALTERNATING, CHATML, EXPECTED, render
@@ -19,7 +18,7 @@ from tests.text.vocabularies import byte_level
 
 FAMILIES = {
     path.stem: path.read_text(encoding="utf-8")
-    for path in sorted(Path(template_builtin.__file__).with_name("families").iterdir())
+    for path in sorted(Path(sources.__file__).with_name("families").iterdir())
 }
 # Each has habits of published templates.
 STRICT_MISTRAL = """{% set state = namespace(role="assistant") %}
@@ -152,7 +151,7 @@ def test_each_call_gets_its_own_id_and_each_result_its_calls():
     other = {"function": {"name": "other"}}
     calls = say("assistant", "", tool_calls=[call("a"), call("a"), call(None), other])
     results = [say("tool", "", name="other"), *[say("tool", "", tool_call_id="a")] * 2, say("tool", "")]
-    first, *rest = checked([calls, *results])
+    first, *rest = checked_messages([calls, *results])
     ids = [one["id"] for one in first["tool_calls"]]
     assert ids[0] == "a" and len(set(ids)) == 4
     assert [result["tool_call_id"] for result in rest] == [ids[3], *ids[:3]]

@@ -5,9 +5,9 @@ import jinja2
 import pytest
 
 from canter.errors import ModelError
-from canter.text import template_limits
-from canter.text.template_limits import Refusal
-from canter.text.template_sandbox import Template
+from canter.text.template import limits
+from canter.text.template.limits import Refusal
+from canter.text.template.sandbox import SandboxedTemplate
 
 BIG = "{% set big = 'a' * 500000 %}"
 
@@ -64,12 +64,12 @@ def doubling(start, step):
     ids=lambda source: source[-50:],
 )
 def test_a_hostile_template_is_stopped_in_bounded_time_and_memory(monkeypatch, source):
-    monkeypatch.setattr(template_limits, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0.2)
     start = time.process_time()
     tracemalloc.start()
     try:
         with pytest.raises((ModelError, Refusal)):
-            Template(source).render({"messages": []})
+            SandboxedTemplate(source).render({"messages": []})
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -90,9 +90,9 @@ def test_a_hostile_template_is_stopped_in_bounded_time_and_memory(monkeypatch, s
 )
 def test_metering_changes_no_result(source):
     variables = {"rows": [{"a": 1}, {"a": 2}, {"a": 3}]}
-    assert Template(source).render(variables) == jinja2.Template(source).render(variables)
+    assert SandboxedTemplate(source).render(variables) == jinja2.Template(source).render(variables)
 
 
 def test_the_limits_grow_with_the_conversation():
     source = "{% for m in messages %}{{ '<' + m.content + '>' }}{{ messages[loop.index:] | length }}{% endfor %}"
-    assert len(Template(source).render({"messages": [{"content": "a" * 10000}] * 2000})) > 20_000_000
+    assert len(SandboxedTemplate(source).render({"messages": [{"content": "a" * 10000}] * 2000})) > 20_000_000

@@ -10,7 +10,7 @@ import tokenizers
 from canter.checkpoint import GgufText, HubText, open_text
 from canter.errors import ModelError, RequestError, UnsupportedError
 from canter.text.tokenizer import Tokenizer
-from canter.text.vocabulary_splits import FAMILIES
+from canter.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tests.text.vocabularies import CONTROLS, byte_level, sentence_piece, spelled
 
 MIXED = "Élan 2024-10-03 naïve 你好，世界 привет مرحبا नमस्ते 👩‍👩‍👧 🦙\r\n\tdef f(x):\n        return x**2  # IT'S  \n\n"
@@ -56,7 +56,7 @@ def test_the_first_texts_get_the_same_ids_as_later_ones(make):
         assert make().encode(text) == warm.encode(text)
 
 
-@pytest.mark.parametrize("pre", {family: name for name, family in FAMILIES.items()}.values())
+@pytest.mark.parametrize("pre", {family: name for name, family in PRE_TOKENIZERS.items()}.values())
 def test_every_family_keeps_all_of_the_text_in_near_linear_time(pre):
     tokenizer = byte_level(pre=pre)
     start = time.process_time()

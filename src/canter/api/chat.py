@@ -8,7 +8,7 @@ from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, ToolUse
 from canter.text.reasoning import Reasoning
 from canter.text.template import ChatTemplate
-from canter.text.template_messages import checked, plain, text_of
+from canter.text.template.messages import checked_messages, json_copy, text_of
 from canter.text.tokenizer import Tokenizer
 from canter.text.tools.formats import call_format
 from canter.text.tools.function import Function
@@ -16,20 +16,22 @@ from canter.text.tools.function import Function
 _RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "token_limit", "self"}
 
 
-class Dialect:
+class ChatFormat:
     """How one model converses, as its chat template shows."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._calls = call_format(template.tool_source)
-        source, tool_source = map(self._calls.template, (template.source, template.tool_source))
+        source = self._calls.template(template.source)
+        tool_source = self._calls.template(template.tool_source)
         self._template = ChatTemplate(source, tokenizer, tool_source)
         self.reasoning = Reasoning.of(template.source)
-        self.markers = (*self._calls.markers, *((self.reasoning.start, self.reasoning.end) if self.reasoning else ()))
+        reasoning_tags = (self.reasoning.start, self.reasoning.end) if self.reasoning else ()
+        self.markers = (*self._calls.markers, *reasoning_tags)
 
     def render(self, chat: Chat, limit: int) -> tuple[list[int], AnswerFormat]:
         tool_use = self._tool_use(chat)
-        messages, tools = self._calls.conversation(checked(chat.messages), plain(chat.tools))
+        messages, tools = self._calls.conversation(checked_messages(chat.messages), json_copy(chat.tools))
         continues = chat.continue_final_message
         prompt = self._template.render(
             messages,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, cast
 
-from canter.api.chat import Dialect
+from canter.api.chat import ChatFormat
 from canter.api.options import MAX_SAMPLES, integer, salt_from, sampling_from, stops_from, token_ids
 from canter.api.protocol import Chat, Completion, Options, Request
 from canter.api.running import Order
@@ -34,14 +34,14 @@ class Planner:
         self.tokenizer = tokenizer
         self._limits = limits
         self._defaults = defaults
-        self._dialect = Dialect(template, tokenizer) if template else None
-        self._pieces = Pieces(tokenizer, self._dialect.markers if self._dialect else ())
+        self._chat_format = ChatFormat(template, tokenizer) if template else None
+        self._pieces = Pieces(tokenizer, self._chat_format.markers if self._chat_format else ())
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)
         self._grammars = Grammars(self._pieces, limits.vocabulary, self._end_tokens)
 
     @property
     def reasons(self) -> bool:
-        return self._dialect is not None and self._dialect.reasoning is not None
+        return self._chat_format is not None and self._chat_format.reasoning is not None
 
     def warm_up(self) -> None:
         """Build now what early requests would wait for. A fault is left for the requests that it concerns."""
@@ -103,10 +103,10 @@ class Planner:
             raise ContextLengthError(message, "messages" if isinstance(given, Chat) else "prompt") from None
 
     def _chat(self, chat: Chat, limit: int) -> tuple[list[int], AnswerFormat]:
-        if self._dialect is None:
+        if self._chat_format is None:
             message = "this model has no chat template: give it a plain prompt, or load it with chat_template"
             raise RequestError(message, "messages")
-        return self._dialect.render(chat, limit)
+        return self._chat_format.render(chat, limit)
 
     def _completion(self, completion: Completion, limit: int) -> list[int]:
         prompt = completion.prompt

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from canter.text.rules import Rules
 from canter.text.scanner import Malformed, Reading, Scanner, Sink
-from canter.text.template_messages import Message, text_of
+from canter.text.template.messages import Message, text_of
 from canter.text.tools.function import Function
 
 Conversation: TypeAlias = tuple[Sequence[Message], Sequence[Message]]  # messages and tools

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from canter.text.rules import Rules, either, literal
 from canter.text.scanner import Malformed, Reading, Scanner
-from canter.text.template_messages import Message, text_of
+from canter.text.template.messages import Message, text_of
 from canter.text.tools.calls import (
     CallFormat,
     Calls,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from canter.text.rules import Rules, either, literal
 from canter.text.scanner import Malformed, Reading, Scanner
-from canter.text.template_messages import Message
+from canter.text.template.messages import Message
 from canter.text.tools.calls import CallFormat, Calls, Conversation, parse_json, read_list, read_value, write_calls
 from canter.text.tools.function import NAME, Function
 

@@ -106,7 +106,7 @@ def looks_like_control(piece: str) -> bool:
 
 
 @contextmanager
-def blaming(what: str) -> Iterator[None]:
+def as_model_error(what: str) -> Iterator[None]:
     """Turn a failure on a damaged file into a `ModelError`.
 
     `tokenizers` raises plain `Exception`s, and Rust's panics derive from `BaseException` alone.

@@ -1,11 +1,11 @@
-"""How each family of byte-level BPE cuts text into words. A GGUF holds only the family's name."""
+"""How each family of byte-level BPE cuts text into words. A GGUF holds only a name for it."""
 
 from collections.abc import Container
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Family:
+class PreTokenizer:
     patterns: tuple[str, ...]  # each cuts up what the one before it left
     whole_words: bool = False  # a word that is in the vocabulary is one token, even if no merges reach it
     adds_bos: bool = False  # where the file does not say
@@ -48,28 +48,28 @@ _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 
-_FAMILIES = {
-    "llama3 llama-v3 llama-bpe falcon3 lfm2": Family((_gpt4(_THREE_DIGITS),), whole_words=True, adds_bos=True),
+_BY_NAMES = {
+    "llama3 llama-v3 llama-bpe falcon3 lfm2": PreTokenizer((_gpt4(_THREE_DIGITS),), whole_words=True, adds_bos=True),
     # smaug-bpe is Llama 3's tokenizer with no BOS, as SmolLM3 has it.
-    "smaug-bpe glm4 glm5 chatglm-bpe": Family((_gpt4(_THREE_DIGITS),), whole_words=True),
-    "dbrx": Family((_gpt4(_THREE_DIGITS),)),
-    "qwen2 deepseek-r1-qwen": Family((_gpt4(_DIGIT),), nfc=True),
-    "stablelm2 hunyuan megrez": Family((_gpt4(_DIGIT),)),
-    "qwen35": Family((_gpt4(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
-    "gpt-2 phi-2 exaone4 mellum": Family((_GPT2,)),
-    "olmo mpt": Family((_GPT2,), nfc=True),
-    "smollm starcoder refact codeshell exaone minerva-7b": Family((_DIGIT, _GPT2)),
-    "command-r": Family((_DIGIT, _GPT2), nfc=True),
-    "tekken pixtral": Family((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4": Family((_by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?"),), whole_words=True),
-    "kimi-k2": Family((_KIMI,), whole_words=True),  # Moonlight's too
-    "deepseek-llm": Family(_DEEPSEEK_LLM),
-    "deepseek-coder": Family((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)),
-    "deepseek-v3": Family(_DEEPSEEK_V3),
-    "falcon": Family((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "default": Family((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "smaug-bpe glm4 glm5 chatglm-bpe": PreTokenizer((_gpt4(_THREE_DIGITS),), whole_words=True),
+    "dbrx": PreTokenizer((_gpt4(_THREE_DIGITS),)),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_gpt4(_DIGIT),), nfc=True),
+    "stablelm2 hunyuan megrez": PreTokenizer((_gpt4(_DIGIT),)),
+    "qwen35": PreTokenizer((_gpt4(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
+    "gpt-2 phi-2 exaone4 mellum": PreTokenizer((_GPT2,)),
+    "olmo mpt": PreTokenizer((_GPT2,), nfc=True),
+    "smollm starcoder refact codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
+    "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),
+    "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
+    "gpt-4o llama4": PreTokenizer((_by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?"),), whole_words=True),
+    "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),  # Moonlight's too
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
-FAMILIES = {name: family for names, family in _FAMILIES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _BY_NAMES.items() for name in names.split()}
 
 # Older files name no pre-tokenizer, and Ollama's converter writes "default" for all but a few.
 _BY_ARCHITECTURE = {

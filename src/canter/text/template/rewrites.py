@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from canter.text.template_messages import REASONING_FIELDS, Message, calls_of, text_of
+from canter.text.template.messages import REASONING_FIELDS, Message, calls_of, text_of
 
 Rewrite: TypeAlias = Callable[[list[Message]], list[Message]]
 

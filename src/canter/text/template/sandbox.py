@@ -20,7 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from canter.errors import ModelError
-from canter.text.template_limits import Budget, Refusal, call_cost, measure, operator_cost
+from canter.text.template.limits import Budget, Refusal, call_cost, measure, operator_cost
 
 MAX_TEMPLATE = 1 << 17  # characters
 _BUDGET = "the budget"  # no template can spell this name
@@ -35,7 +35,7 @@ _STRING_METHODS = """capitalize casefold center count endswith find format index
 _METHODS = frozenset([*_STRING_METHODS.split(), "copy", "get", "items", "keys", "values"])
 
 
-class Template:
+class SandboxedTemplate:
     def __init__(self, source: str) -> None:
         if len(source) > MAX_TEMPLATE:
             raise ModelError(f"The chat template has {len(source):,} characters; the limit is {MAX_TEMPLATE:,}.")
@@ -69,9 +69,8 @@ class _Metering(NodeTransformer):
         if isinstance(node, nodes.For):
             node.iter = _through("tick", node.iter)
             node.body.insert(0, nodes.ExprStmt(_through("tick", nodes.Const(None)), lineno=node.lineno))
-        if isinstance(node, (nodes.List, nodes.Dict, nodes.Concat)) or (
-            isinstance(node, nodes.Tuple) and node.ctx == "load"
-        ):
+        makes_tuple = isinstance(node, nodes.Tuple) and node.ctx == "load"  # and is not being assigned to
+        if makes_tuple or isinstance(node, (nodes.List, nodes.Dict, nodes.Concat)):
             return _through("charge", node)
         if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             return _through("charge_slice", node)
@@ -202,7 +201,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> Any:
     """Jinja's own filter escapes HTML."""
-    if (indent if isinstance(indent, int) else measure(indent)) > 16 or measure(separators) > 64:
+    indent_width = indent if isinstance(indent, int) else measure(indent)
+    if indent_width > 16 or measure(separators) > 64:
         raise SecurityError("the indent or separators of tojson are too long")
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     parts = [encoder.encode(value)] if indent is None else encoder.iterencode(value)  # indents grow with depth

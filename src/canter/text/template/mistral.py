@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable
 
-from canter.text.template_messages import Message, text_of
+from canter.text.template.messages import Message, text_of
 
 OPENER = "[TOOL_CALLS]"
 

@@ -10,9 +10,9 @@ import tokenizers
 
 from canter.checkpoint.source import HubText, TextSource
 from canter.errors import ContextLengthError, RequestError
-from canter.text import vocabulary_gguf, vocabulary_hub
-from canter.text.tokenizer_quoting import Quoting
-from canter.text.vocabulary import Vocabulary, blaming, bytes_to_piece, piece_to_bytes
+from canter.text.tokenizer import gguf, hub
+from canter.text.tokenizer.quoting import Quoting
+from canter.text.tokenizer.vocabulary import Vocabulary, as_model_error, bytes_to_piece, piece_to_bytes
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _UNMERGED = "\U0010fffd"  # a private-use character, which is spelled in bytes and so joins no neighbour
@@ -38,10 +38,10 @@ class Tokenizer:
 
     @classmethod
     def open(cls, source: TextSource) -> "Tokenizer":
-        with blaming("The model's tokenizer"):
+        with as_model_error("The model's tokenizer"):
             if isinstance(source, HubText):
-                return cls(vocabulary_hub.read(source.folder))
-            return cls(vocabulary_gguf.read(source.metadata))
+                return cls(hub.read(source.folder))
+            return cls(gguf.read(source.metadata))
 
     def __len__(self) -> int:
         return self._vocabulary.size
@@ -54,7 +54,7 @@ class Tokenizer:
         self._check(text, limit)
         if self._vocabulary.keeps_leading_space and text.startswith((" ", "▁")):
             text = " " + text
-        with blaming("The model's tokenizer"):
+        with as_model_error("The model's tokenizer"):
             if not text:
                 tokens = []
             elif len(text) < _SHORT_TEXT:
@@ -91,7 +91,7 @@ class Tokenizer:
         if plain == text:
             return text, self.encode(text, limit=limit)
         self._check(plain, limit)
-        with blaming("The model's tokenizer"):
+        with as_model_error("The model's tokenizer"):
             return plain, self._quoting.encode(text, self._encoder)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -158,7 +158,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        with blaming("The model's tokenizer"):
+        with as_model_error("The model's tokenizer"):
             return self._vocabulary.build(None)
 
     @cached_property

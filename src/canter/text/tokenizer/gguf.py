@@ -12,8 +12,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from canter.errors import ModelError, UnsupportedError
-from canter.text.vocabulary import END_MARKERS, Vocabulary, looks_like_control
-from canter.text.vocabulary_splits import FAMILIES, Family, recognize
+from canter.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, recognize
+from canter.text.tokenizer.vocabulary import END_MARKERS, Vocabulary, looks_like_control
 
 T = TypeVar("T")
 
@@ -130,8 +130,8 @@ class _Builder:
         longest = max(map(len, self.file.pieces), default=0)
         for _, group in groupby(zip(spelled.word_ids, spelled.tokens, strict=True), key=itemgetter(0)):
             word = "".join(letter for _, letter in group)
-            for start in range(len(word)):
-                pieces.update(word[start:end] for end in range(start + 1, min(start + longest, len(word)) + 1))
+            for length in range(1, min(longest, len(word)) + 1):
+                pieces.update(word[start : start + length] for start in range(len(word) - length + 1))
         return self._assemble(self.model(self._known(pieces)), added)
 
     def _known(self, pieces: set[str]) -> dict[str, int]:
@@ -154,17 +154,17 @@ class _Builder:
 class _ByteLevel(_Builder):
     def __init__(self, file: _File) -> None:
         super().__init__(file)
-        self.family = _family(file)
+        self.pre_tokenizer = _pre_tokenizer(file)
         ranked = file.get("pre", str, "") == "kimi-k2" and not file.has("merges")
         self.merges: list[str] | None = None if ranked else file.get("merges", list)
-        self.added, self.named, self.adds_bos = file.added(), file.named(), self.family.adds_bos
+        self.added, self.named, self.adds_bos = file.added(), file.named(), self.pre_tokenizer.adds_bos
         self.alphabet = pre_tokenizers.ByteLevel.alphabet()
 
     def pipeline(self) -> tokenizers.Tokenizer:
         encoder = tokenizers.Tokenizer(models.BPE())
-        if self.file.get("normalizer.nfc", bool, self.family.nfc):
+        if self.file.get("normalizer.nfc", bool, self.pre_tokenizer.nfc):
             encoder.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.family.patterns]
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.pre_tokenizer.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
         encoder.decoder = decoders.ByteLevel()
@@ -179,17 +179,17 @@ class _ByteLevel(_Builder):
             wanted = {f"{piece[:cut]} {piece[cut:]}" for piece in ids for cut in range(1, len(piece))}
             merges = filter(wanted.__contains__, merges)
         pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
-        return models.BPE(ids, pairs, ignore_merges=self.family.whole_words)
+        return models.BPE(ids, pairs, ignore_merges=self.pre_tokenizer.whole_words)
 
 
-def _family(file: _File) -> Family:
+def _pre_tokenizer(file: _File) -> PreTokenizer:
     name = file.get("pre", str, "")
     if name in ("", "default"):
         name = recognize(file.architecture, file.ids) or name or "llama3"
         logging.getLogger(__name__).warning("The GGUF file names no pre-tokenizer; using %s.", name)
-    if name not in FAMILIES:
+    if name not in PRE_TOKENIZERS:
         raise UnsupportedError(f"The pre-tokenizer {name!r} is not supported.")
-    return FAMILIES[name]
+    return PRE_TOKENIZERS[name]
 
 
 class _SentencePiece(_Builder):

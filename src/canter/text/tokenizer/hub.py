@@ -11,8 +11,8 @@ import tokenizers
 
 from canter.checkpoint.files import contents, read_json
 from canter.errors import ModelError, UnsupportedError
-from canter.text import vocabulary_gguf
-from canter.text.vocabulary import Vocabulary, blaming, bytes_to_piece, looks_like_control
+from canter.text.tokenizer import gguf
+from canter.text.tokenizer.vocabulary import Vocabulary, as_model_error, bytes_to_piece, looks_like_control
 
 _RESERVED = 258
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -30,7 +30,7 @@ def read(folder: Path) -> Vocabulary:
         return _read_tiktoken(folder / "tiktoken.model", settings)
     if not path.is_file():
         raise ModelError(f"{folder} has no tokenizer.json. Save one there with transformers, or use a GGUF.")
-    with blaming(str(path)), contents(path) as data:
+    with as_model_error(str(path)), contents(path) as data:
         encoder = tokenizers.Tokenizer.from_str(data[:].decode("utf-8-sig"))
     encoder.no_truncation()
     encoder.no_padding()
@@ -68,13 +68,13 @@ def _read_tiktoken(path: Path, settings: dict[str, Any]) -> Vocabulary:
     with contents(path) as data:
         rows = sorted((line.split() for line in data[:].strip().splitlines()), key=lambda row: int(row[1]))
     pieces = [bytes_to_piece(base64.b64decode(spelling)) for spelling, _ in rows]
-    types = [vocabulary_gguf.NORMAL] * len(pieces)
+    types = [gguf.NORMAL] * len(pieces)
     for token in range(len(pieces), len(pieces) + _RESERVED):
         entry = settings.get("added_tokens_decoder", {}).get(str(token), {})
         pieces.append(entry.get("content", f"<|reserved_token_{token}|>"))
-        types.append(vocabulary_gguf.CONTROL if entry.get("special", True) else vocabulary_gguf.USER_DEFINED)
+        types.append(gguf.CONTROL if entry.get("special", True) else gguf.USER_DEFINED)
     keys = {"model": "gpt2", "pre": "kimi-k2", "tokens": pieces, "token_type": np.array(types)}
-    vocabulary = vocabulary_gguf.read({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    vocabulary = gguf.read({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     return replace(vocabulary, named=_named(settings, vocabulary.find))
 
 

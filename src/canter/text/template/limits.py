@@ -100,10 +100,15 @@ def _width(arguments: Sequence[Any]) -> int:
 
 def _formatted(pattern: str, arguments: Sequence[Any], *, percent: bool = False) -> int:
     """Any number in the pattern may be a width."""
-    if "*" in pattern if percent else any("{" in (field[2] or "") for field in string.Formatter().parse(pattern)):
+    if percent:
+        computes_width = "*" in pattern
+    else:
+        computes_width = any("{" in (spec or "") for _, _, spec, _ in string.Formatter().parse(pattern))
+    if computes_width:
         raise ModelError("The chat template was stopped for formatting with a computed width.")
     widths = [int(digits[:20]) for digits in re.findall(r"[^\D0]\d*", pattern)]
-    return (pattern.count("%") + pattern.count("{")) * (max(widths, default=0) + measure(list(arguments)))
+    fields = pattern.count("%") + pattern.count("{")
+    return fields * (max(widths, default=0) + measure(list(arguments)))
 
 
 def _replaced(text: Any, arguments: Sequence[Any]) -> int:

@@ -16,7 +16,7 @@ _MAX_DEPTH = 100
 _ARGUMENTS_DEPTH = 8  # room for what lies around a call's arguments: the conversation, a message, its calls and so on
 
 
-def plain(value: Any, change: Callable[[str], str] = str, depth: int = 0) -> Any:
+def json_copy(value: Any, change: Callable[[str], str] = str, depth: int = 0) -> Any:
     """A copy made of JSON's types alone, so that a template reaches no other object, with each string changed."""
     if depth > _MAX_DEPTH:
         raise RequestError(f"Messages and tools may nest at most {_MAX_DEPTH} deep.")
@@ -25,23 +25,24 @@ def plain(value: Any, change: Callable[[str], str] = str, depth: int = 0) -> Any
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
-        return {plain(key, change, depth + 1): plain(item, change, depth + 1) for key, item in value.items()}
+        return {json_copy(key, change, depth + 1): json_copy(item, change, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(item, change, depth + 1) for item in value]
+        return [json_copy(item, change, depth + 1) for item in value]
     if hasattr(value, "model_dump"):  # a message from an SDK
-        return plain(value.model_dump(), change, depth + 1)
+        return json_copy(value.model_dump(), change, depth + 1)
     raise RequestError(f"Messages and tools must be made of JSON values, not {type(value).__name__}.")
 
 
-def checked(given: Any) -> list[Message]:
+def checked_messages(given: Any) -> list[Message]:
     """A copy with no null fields and with parts of one type. Each call has its arguments parsed, and its own id."""
-    given = plain(given)
+    given = json_copy(given)
     if not isinstance(given, list) or not given:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    messages = [_checked(message, f"messages[{index}]") for index, message in enumerate(given)]
+    messages = [_message(message, f"messages[{index}]") for index, message in enumerate(given)]
     # A client cannot take back what is already history, so half a character there must not be refused.
-    history = max((end for end, one in enumerate(messages, 1) if one["role"] in ("assistant", "tool")), default=0)
-    messages[:history] = plain(messages[:history], _without_lone_surrogates)
+    replies = [index for index, message in enumerate(messages) if message["role"] in ("assistant", "tool")]
+    history = replies[-1] + 1 if replies else 0
+    messages[:history] = json_copy(messages[:history], _without_lone_surrogates)
     _pair_results_with_calls(messages)
     return messages
 
@@ -50,10 +51,12 @@ def _without_lone_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _checked(given: Any, where: str) -> Message:
+def _message(given: Any, where: str) -> Message:
     if not isinstance(given, dict) or given.get("role") not in ROLES:
         raise RequestError(f"{where} must have a role, one of {', '.join(ROLES)}.", "messages")
-    message = {key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])}
+    message = {field: value for field, value in given.items() if value is not None}
+    if message.get("tool_calls") == []:
+        del message["tool_calls"]
     if isinstance(content := message.get("content", ""), list):
         message["content"] = [_text_part(part, where) for part in content]
     elif not isinstance(content, str):
@@ -89,7 +92,7 @@ def _arguments(given: Any) -> Any:
     """Text that is not JSON stays as it is: a model wrote it, and may as well see what it wrote."""
     if isinstance(given, str):
         try:
-            given = plain(json.loads(given.strip() or "null"), depth=_ARGUMENTS_DEPTH)
+            given = json_copy(json.loads(given.strip() or "null"), depth=_ARGUMENTS_DEPTH)
         except (ValueError, RecursionError, RequestError):
             return given
     return {} if given in (None, "", []) else given

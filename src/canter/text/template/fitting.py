@@ -14,14 +14,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from canter.errors import RequestError
-from canter.text import template_mistral as mistral
-from canter.text import template_rewrites as rewrites
-from canter.text.template_limits import Refusal
-from canter.text.template_messages import Message
-from canter.text.template_rewrites import Rewrite
+from canter.text.template import mistral, rewrites
+from canter.text.template.limits import Refusal
+from canter.text.template.messages import Message, text_of
+from canter.text.template.rewrites import Rewrite
 
 if TYPE_CHECKING:
-    from canter.text.template_sandbox import Template
+    from canter.text.template.sandbox import SandboxedTemplate
 
 _PROBE = "Canter"
 
@@ -35,9 +34,9 @@ class Fitter:
 
     def render(self, variables: dict[str, Any]) -> str:
         messages, tools = self._adapted(variables["messages"]), variables["tools"]
-        if (prompt := self._whole(messages, variables)) is not None:
+        if (prompt := self._complete_prompt(messages, variables)) is not None:
             return prompt
-        if tools and self._whole([_said("user", _PROBE)], variables) is None:
+        if tools and self._complete_prompt([_said("user", _PROBE)], variables) is None:
             variables = variables | {"tools": [_described(tool) for tool in tools]}
         if (prompt := self._rewritten(messages, variables)) is not None:
             return prompt
@@ -50,28 +49,31 @@ class Fitter:
         """Mend what the template would write in full, but not as its model knows it."""
         if "'developer'" not in self._source and '"developer"' not in self._source:
             messages = rewrites.developer_as_system(messages)
-        for message in messages:
-            if isinstance(message.get("content"), list) and not (message["role"] == "user" and self._takes_parts):
-                message |= rewrites.join_parts([message])[0]
+        messages = [self._with_known_parts(message) for message in messages]
         if mistral.OPENER in self._source:
             if any(message["role"] == "system" for message in messages) and self._puts_system_last:
                 messages = rewrites.systems_into_last_user(messages)
             messages = rewrites.open_with_user(messages)
         return messages
 
+    def _with_known_parts(self, message: Message) -> Message:
+        if not isinstance(message.get("content"), list) or (message["role"] == "user" and self._takes_parts):
+            return message
+        return message | {"content": text_of(message)}
+
     def _rewritten(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
         for series in rewrites.SERIES:
             changed, needed = _apply(series, messages)
-            if (prompt := self._whole(changed, variables)) is None:
+            if (prompt := self._complete_prompt(changed, variables)) is None:
                 continue
             for rewrite in reversed(needed):
                 fewer = [other for other in needed if other is not rewrite]
-                if (plainer := self._whole(_apply(fewer, messages)[0], variables)) is not None:
+                if (plainer := self._complete_prompt(_apply(fewer, messages)[0], variables)) is not None:
                     prompt, needed = plainer, fewer
             return prompt
         return None
 
-    def _whole(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
+    def _complete_prompt(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
         """The prompt, if the template takes these messages and shows all that they say."""
         try:
             if len(messages) > 1 or messages[0]["role"] != "user":
@@ -108,10 +110,10 @@ class Fitter:
             return ""
 
     @cached_property
-    def _template(self) -> "Template":
-        from canter.text.template_sandbox import Template  # a plain prompt starts without Jinja
+    def _template(self) -> "SandboxedTemplate":
+        from canter.text.template.sandbox import SandboxedTemplate  # a plain prompt starts without Jinja
 
-        return Template(self._source)
+        return SandboxedTemplate(self._source)
 
     @cached_property
     def _takes_parts(self) -> bool:
