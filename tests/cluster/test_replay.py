@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import random
+import threading
 from contextlib import aclosing, closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -175,3 +176,31 @@ def test_runs_that_are_cut_anywhere_join_into_one_answer(seed):
     whole, expected = merge(heard), merge(steps(0))
     assert replace(whole, tool_calls=()) == replace(expected, tool_calls=())
     assert [call.arguments for call in whole.tool_calls] == ["{}", "{}"]
+
+
+def test_grammars_that_a_replica_is_compiling_hold_up_no_plain_request():
+    fake, release, groups = Fake(), threading.Event(), []
+    plan = fake.llm.plan
+
+    def slow_plan(order):
+        groups.append(order.group)
+        if order.answer_format.needs_grammar:
+            release.wait(60)
+        return plan(order)
+
+    async def ask(cluster):
+        slow = [cluster.prepare(Request(Completion("Hi"), Options(regex=".*"), group="slow")) for _ in range(40)]
+        waiting = [asyncio.ensure_future(anext(each.chunks())) for each in slow]
+        await asyncio.sleep(0)
+        quick = cluster.prepare(Request(Completion("Hi"), group="quick"))
+        text = "".join([chunk.text async for chunk in quick.chunks()])
+        assert not any(task.done() for task in waiting)
+        return text
+
+    fake.llm.plan = slow_plan
+    with cluster_of(fake) as cluster:
+        try:
+            assert asyncio.run(asyncio.wait_for(ask(cluster), 20)) == TEXT
+            assert sorted(groups) == ["quick", "slow", "slow"]
+        finally:
+            release.set()

@@ -57,3 +57,10 @@ def test_a_replica_takes_its_part_of_the_physical_cores_and_the_memory():
     assert [threads_each(8, 8 / 16), threads_each(49, 1 / 49 * 2), threads_each(2, 0.33)] == [4, 2, 1]
     assert cache_each(16e9, 1 / 2, 2 * 10**9) == 4e9
     assert cache_each(16e9, 1 / 16, 2 * 10**9) < 0
+
+
+def test_a_prefix_draws_only_prompts_of_its_own_salt():
+    router = Router(2)
+    router.route(SYSTEM, {1: 0}, b"one")
+    assert router.route(SYSTEM, {0: 0, 1: 1}, b"two") == 0
+    assert router.route(SYSTEM, {0: 0, 1: 1}, b"one") == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -28,6 +29,28 @@ def running(backend, warm_up=None, **settings):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def sent(http, data):
+    """A connection to the client's server that has sent these bytes, and takes in little until it is read."""
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        connection.settimeout(20)
+        connection.connect((http.base_url.host, http.base_url.port))
+        connection.sendall(data)
+        yield connection
+
+
+def posted(path, length):
+    """The headers of a POST."""
+    return f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n".encode()
+
+
+def unread(http, path, body):
+    """A client that sends its request, reads nothing, and hangs up."""
+    data = json.dumps(body).encode()
+    return sent(http, posted(path, len(data)) + data)
 
 
 def wait_until(condition, seconds=10):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,16 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.tiny import MODELS
+
 SERVE = [sys.executable, "-m", "canter.cli", "serve"]
+_LOGGING_ELSEWHERE = r"""
+import atexit, logging
+from canter.cli import main
+
+atexit.register(logging.getLogger("elsewhere").warning, "format: %s", "c\nd\x1b")
+main()
+"""
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGTERM")
@@ -41,3 +51,23 @@ def test_an_open_host_without_a_key_is_refused_before_the_model_is_looked_for():
     )
     assert result.returncode == 1
     assert "--api-key" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such file names")
+@pytest.mark.parametrize(
+    ("flags", "variable"), [(["--api-key", "a key", "--api-key", "b,c"], "unused"), ([], "a key\nb,c\n")]
+)
+def test_there_may_be_several_keys_and_the_log_is_plain_text(tmp_path, flags, variable):
+    model = shutil.copytree(MODELS["llama"], tmp_path / "a\nb\x1b[2J")
+    command = [sys.executable, "-c", _LOGGING_ELSEWHERE, "serve", model, "--port", "0", "--threads", "1", *flags]
+    environment = os.environ | {"CANTER_API_KEY": variable}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            serving = next(line for line in process.stderr if "Serving" in line)
+            assert r"a\nb\x1b[2J" in serving
+            for key, status in {"a key": 200, "b,c": 200, "a": 401, "b": 401, "unused": 401}.items():
+                assert httpx.get(f"{serving.split()[-1]}/v1/models", headers={"x-api-key": key}).status_code == status
+            process.terminate()
+            assert process.stderr.read().endswith(" format: c\\nd\\x1b\n")
+        finally:
+            process.kill()

@@ -1,35 +1,22 @@
 """Clients that leave, wait or read slowly, and a server that stops."""
 
 import asyncio
-import json
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
 from canter.api.protocol import Chunk
-from canter.server import routes
-from canter.server.service import Service
-from tests.server.harness import BODIES, Scripted, events, running, say, wait_until
+from canter.server import reading
+from canter.server.admission import Queue
+from tests.server.harness import BODIES, Scripted, events, posted, running, say, sent, unread, wait_until
 
 CHAT = "/v1/chat/completions"
-
-
-@contextmanager
-def unread(http, path, body):
-    """A client that sends its request, reads nothing, and hangs up."""
-    data = json.dumps(body).encode()
-    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
-        connection.sendall(f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n".encode())
-        connection.sendall(data)
-        yield
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -42,13 +29,13 @@ def test_a_client_that_leaves_cancels_its_work(http, backend, stream, script):
 
 
 def test_checking_a_large_body_holds_up_nobody(http, monkeypatch):
-    checked, statuses = routes._checked, []
+    checked, statuses = reading._checked, []
 
     def ask_meanwhile(body, data):
         statuses.append(http.get("/health", timeout=2).status_code)
         return checked(body, data)
 
-    monkeypatch.setattr(routes, "_checked", ask_meanwhile)
+    monkeypatch.setattr(reading, "_checked", ask_meanwhile)
     reply = http.post("/v1/completions", json={"prompt": "Hi", "user": "a" * 100_000})
     assert (reply.status_code, statuses) == (200, [200])
 
@@ -96,15 +83,15 @@ def test_streams_keep_alive_during_a_long_prefill():
 
 
 def test_warming_up_waits_until_no_answer_is_in_progress(monkeypatch):
-    monkeypatch.setattr("canter.server.service._IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("canter.server.admission._IDLE_SECONDS", 0.01)
     backend, warmed = Scripted([60]), threading.Event()
-    idle = Service.idle
+    idle = Queue.idle
 
-    async def idle_after_a_request(service):
+    async def idle_after_a_request(queue):
         await asyncio.to_thread(wait_until, lambda: backend.active)
-        await idle(service)
+        await idle(queue)
 
-    monkeypatch.setattr(Service, "idle", idle_after_a_request)
+    monkeypatch.setattr(Queue, "idle", idle_after_a_request)
     with running(backend, warmed.set) as address, httpx.Client(base_url=address) as http:
         with unread(http, CHAT, BODIES[CHAT]):
             wait_until(lambda: backend.active)
@@ -114,19 +101,27 @@ def test_warming_up_waits_until_no_answer_is_in_progress(monkeypatch):
 
 _SERVE = """
 import logging
+import sys
+from canter.api.protocol import Chunk
 from canter.server import Settings, serve
 from tests.server.harness import Scripted, say
 
 logging.basicConfig(level="INFO", format="%(message)s")
-backend = Scripted(lambda request: [say("Once"), float(request.input.prompt), say(" upon")])
-serve(backend, Settings(port=0, drain_seconds=1))
+backend = Scripted(
+    lambda request: [Chunk(text="Once" * (request.options.seed or 1)), float(request.input.prompt), say(" upon")]
+)
+serve(backend, Settings(port=0, drain_seconds=float(sys.argv[1])))
 """
+
+
+def serving(drain_seconds):
+    command = [sys.executable, "-c", _SERVE, str(drain_seconds)]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=subprocess.PIPE, text=True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGTERM")
 def test_sigterm_lets_short_answers_finish_and_ends_the_rest_at_the_deadline():
-    root = Path(__file__).parents[2]
-    with subprocess.Popen([sys.executable, "-c", _SERVE], cwd=root, stderr=subprocess.PIPE, text=True) as process:
+    with serving(drain_seconds=1) as process:
         try:
             url = process.stderr.readline().split()[-1] + "/v1/completions"
             with (
@@ -140,5 +135,28 @@ def test_sigterm_lets_short_answers_finish_and_ends_the_rest_at_the_deadline():
             assert process.wait(30) == 0
             assert 1 <= time.monotonic() - start < 30
             assert "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT")
+def test_a_second_signal_ends_the_server_at_once_whatever_its_clients_are_doing():
+    with serving(drain_seconds=600) as process:
+        try:
+            with (
+                httpx.Client(base_url=process.stderr.readline().split()[-1]) as http,
+                sent(http, b"POST /v1/comple"),
+                sent(http, posted("/v1/completions", 9) + b"{") as half,
+                unread(http, "/v1/completions", {"prompt": "600", "stream": True, "seed": 10**6}),
+                unread(http, "/v1/completions", {"prompt": "0", "seed": 10**6}),
+            ):
+                wait_until(lambda: "canter_sequences_running 1" in http.get("/metrics").text)
+                process.send_signal(signal.SIGINT)
+                assert any("Waiting up to" in line for line in process.stderr)
+                process.send_signal(signal.SIGINT)
+                assert process.wait(10) == 0
+                assert half.recv(100).startswith(b"HTTP/1.1 503")
+            log = process.stderr.read()
+            assert "Traceback" not in log and "ASGI" not in log
         finally:
             process.kill()

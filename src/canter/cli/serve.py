@@ -1,6 +1,7 @@
 """`canter serve`."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,12 +21,17 @@ def serve(
     *,
     host: Annotated[str | None, Option(help="The address to listen on. Defaults to 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="Defaults to 8000; 0 takes any free port.")] = None,
-    api_key: Annotated[str | None, Option(envvar="CANTER_API_KEY", help="Require this key of clients.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help="Require this key of clients. May be repeated. Defaults to the lines of CANTER_API_KEY."),
+    ] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Listen beyond loopback without a key.")] = False,
     allow_origin: Annotated[list[str] | None, Option(help="Let this site's pages call. May be repeated.")] = None,
     allow_host: Annotated[list[str] | None, Option(help="Answer to this Host name too. May be repeated.")] = None,
     max_queue: Annotated[int | None, Option(min=1, help="Samples running or waiting before a 429.")] = None,
     max_body_bytes: Annotated[int | None, Option(min=1, help="The largest request body.")] = None,
+    max_held_bytes: Annotated[int | None, Option(min=1, help="The memory that all requests may hold.")] = None,
+    client_seconds: Annotated[int | None, Option(min=1, help="How long a client may keep the server waiting.")] = None,
     drain_seconds: Annotated[int | None, Option(min=0, help="How long answers may run on after SIGTERM.")] = None,
     replicas: Annotated[int | None, Option(min=1, help="Run this many copies of the model, on Ray Serve.")] = None,
     ray_address: Annotated[
@@ -44,23 +50,39 @@ def serve(
     flags: dict[str, Any] = {
         "host": host,
         "port": port,
-        "api_key": api_key,
+        "api_key": api_key or _keys_from_environment(),
         "no_auth": no_auth,
         "allow_origins": allow_origin,
         "allow_hosts": allow_host,
         "max_queue": max_queue,
         "max_body_bytes": max_body_bytes,
+        "max_held_bytes": max_held_bytes,
+        "client_seconds": client_seconds,
         "drain_seconds": drain_seconds,
         "defaults": Options(**sampling.keywords()),
     }
     settings = server.Settings(**{name: value for name, value in flags.items() if value is not None})
     server.listen(settings).close()  # a port in use is better reported before a long load than after
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    for name in ("canter.server", "canter.cluster"):
-        logging.getLogger(name).setLevel(logging.INFO)
+    _start_log()
     with _backend(model, load, replicas, ray_address) as (backend, warm_up):
         backend.prepare(Request(Completion([0]), settings.defaults))  # or a bad default would fail every request
         server.serve(backend, settings, warm_up)
+
+
+def _keys_from_environment() -> list[str] | None:
+    """One a line, since a key may hold spaces and commas."""
+    text = os.environ.get("CANTER_API_KEY")
+    return [line for line in text.splitlines() if line.strip()] if text else None
+
+
+def _start_log() -> None:
+    from canter.api.logs import plain_text
+
+    handler = logging.StreamHandler()
+    handler.addFilter(plain_text)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=[handler])
+    for name in ("canter.server", "canter.cluster"):
+        logging.getLogger(name).setLevel(logging.INFO)
 
 
 @contextmanager

@@ -45,15 +45,15 @@ class Fleet:
 
     def prepare(self, order: Order) -> "Dispatch":
         room = self.limits.context - len(order.prompt)  # or a replica with more memory would go further
-        return Dispatch(
-            self, replace(order, max_tokens=room if order.max_tokens is None else min(order.max_tokens, room))
-        )
+        max_tokens = room if order.max_tokens is None else min(order.max_tokens, room)
+        return Dispatch(self, replace(order, max_tokens=max_tokens))
 
     def start(self, order: Order, pickled: bytes, stream: bool, mailbox: Mailbox) -> Future[None]:
         return self._spawn(self._answer(order, pickled, stream, mailbox.post))
 
     def load(self) -> Load:
-        return Load(*map(sum, zip(*(astuple(link.load) for link in self._links), strict=True)))
+        loads = [astuple(link.load) for link in self._links]
+        return Load(*(sum(figures) for figures in zip(*loads, strict=True)))
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
@@ -95,7 +95,8 @@ class Fleet:
             for _ in range(_ATTEMPTS):
                 await self._until(lambda: any(link.up for link in self._links))
                 loads = {link.index: link.samples for link in self._links if link.up}
-                with self._links[self._router.route(order.prompt, loads)].running(pickled, stream, order.n) as inbox:
+                chosen = self._links[self._router.route(order.prompt, loads, order.salt)]
+                with chosen.running(pickled, stream, order.n) as inbox:
                     while item := await inbox.get():
                         if isinstance(item, Exception):
                             raise item

@@ -9,12 +9,14 @@ from dataclasses import replace
 from itertools import count
 from typing import Protocol, TypeAlias
 
+from canter.api.logs import plain_text
 from canter.api.protocol import Chunk
 from canter.cluster.replica import HEARTBEAT_SECONDS, Commands, Description, Report
 from canter.engine.job import Load
 from canter.errors import CanterError, ResourceError
 
 logger = logging.getLogger("canter.cluster")
+logger.addFilter(plain_text)
 
 _SILENCE_SECONDS = 15 * HEARTBEAT_SECONDS  # a host that has vanished closes no connection
 _RETRY_SECONDS = 1.0

@@ -8,8 +8,10 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from canter.api.lanes import GrammarLanes, Lane
 from canter.api.llm import LLM
 from canter.api.protocol import Chunk, ModelInfo
+from canter.api.running import Order
 from canter.engine.job import Load
 from canter.engine.limits import Limits
 from canter.errors import CanterError
@@ -76,6 +78,7 @@ class _Session:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._items: list[tuple[int, Chunk | Exception]] = []
         self._news, self._wanted = asyncio.Event(), asyncio.Event()
+        self._plain, self._grammars = Lane(2), GrammarLanes()
 
     def obey(self, commands: Commands) -> None:
         for key, command in commands.items():
@@ -99,9 +102,10 @@ class _Session:
         items, self._items = self._items, []
         return Report(self._llm.load(), items)
 
-    async def _run(self, key: int, order: bytes, stream: bool) -> None:
+    async def _run(self, key: int, pickled: bytes, stream: bool) -> None:
         try:
-            plan = await asyncio.to_thread(self._llm.plan, pickle.loads(order))  # a grammar takes a while
+            order = pickle.loads(pickled)
+            plan = await self._lane(order).run(self._llm.plan, order)
             async with aclosing(plan.chunks(stream=stream)) as chunks:
                 async for chunk in chunks:
                     self._post(key, chunk)
@@ -110,6 +114,12 @@ class _Session:
             self._post(key, error if isinstance(error, CanterError) else RuntimeError(traceback.format_exc()))
         finally:
             self._tasks.pop(key, None)
+
+    def _lane(self, order: Order) -> Lane:
+        if not order.answer_format.needs_grammar:
+            return self._plain
+        tools = order.answer_format.tools
+        return self._grammars.lane_for(order.rule, tools and tools.functions)
 
     def _post(self, key: int, item: Chunk | Exception) -> None:
         self._items.append((key, item))

@@ -13,9 +13,9 @@ class Router:
     def __init__(self, replicas: int) -> None:
         self._prefixes: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
 
-    def route(self, prompt: Sequence[int], loads: Mapping[int, int]) -> int:
-        """`loads` has the samples in progress on each replica that is up."""
-        prefixes = _prefixes(prompt)
+    def route(self, prompt: Sequence[int], loads: Mapping[int, int], salt: bytes = b"") -> int:
+        """`loads` has the samples in progress on each replica that is up. Only prompts of one salt share prefixes."""
+        prefixes = _prefixes(prompt, salt)
         overload = min(loads.values()) * 1.25 + 2
 
         def merit(replica: int) -> tuple[int, int, int]:
@@ -35,9 +35,9 @@ class Router:
         self._prefixes[replica].clear()
 
 
-def _prefixes(prompt: Sequence[int]) -> list[int]:
+def _prefixes(prompt: Sequence[int], salt: bytes) -> list[int]:
     """A hash of the prompt up to the end of each whole block."""
-    hashes = [0]
+    hashes = [hash(salt)]
     for end in range(_BLOCK, len(prompt) + 1, _BLOCK):
         hashes.append(hash((hashes[-1], *prompt[end - _BLOCK : end])))
     return hashes[1:]

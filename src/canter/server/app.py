@@ -1,5 +1,6 @@
 """The routes and middleware, put together."""
 
+import traceback
 from importlib.metadata import version
 
 from starlette.applications import Starlette
@@ -13,6 +14,7 @@ from starlette.routing import Route
 from canter.api.protocol import Backend
 from canter.errors import CanterError
 from canter.server import operations, static
+from canter.server.budget import Budgeted
 from canter.server.dialects import anthropic, chat, completions, ollama, ollama_models, responses
 from canter.server.failures import explain
 from canter.server.guards import KeyGuard, SiteGuard
@@ -32,11 +34,10 @@ def create_app(backend: Backend, settings: Settings | None = None) -> Starlette:
     cors = Middleware(
         CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], allow_private_network=True
     )
-    key = settings.api_key
-    guards = [cors, Middleware(KeyGuard, key)] if key else [Middleware(SiteGuard, settings), cors]
+    guards = [cors, Middleware(KeyGuard, settings.keys)] if settings.keys else [Middleware(SiteGuard, settings), cors]
     app = Starlette(
         routes=[*_ROUTES, Route("/openapi.json", _describe)],
-        middleware=[Middleware(AccessLog, service.metrics), *guards],
+        middleware=[Middleware(AccessLog, service.metrics), *guards, Middleware(Budgeted, service.budget)],
         exception_handlers=dict.fromkeys((CanterError, HTTPException), _report),
     )
     app.state.service = service
@@ -48,4 +49,5 @@ async def _describe(request: Request) -> Response:
 
 
 async def _report(request: Request, error: Exception) -> Response:
+    traceback.clear_frames(error.__traceback__)  # they hold the body, in a cycle that is seldom collected
     return explain(error).response(request.scope)

@@ -1,6 +1,7 @@
 """Who gets in. Plain ASGI middleware, which costs a stream nothing once it has started."""
 
 import hmac
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -40,25 +41,33 @@ class SiteGuard:
 
 
 class KeyGuard:
-    """Asks for the key everywhere but on the chat page's files and the health check."""
+    """Asks for a key everywhere but on the chat page's files and the health check. It becomes the "canter.key"."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._key = key.strip().encode()
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and not self._admits(scope["path"], Headers(scope=scope)):
-            message = "a valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-            app = Failure(401, message, code="invalid_api_key").response(scope)
+        if scope["type"] == "http" and not _is_public(scope["path"]):
+            scope["canter.key"] = self._valid_key(Headers(scope=scope))
+            if scope["canter.key"] is None:
+                message = "a valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+                app = Failure(401, message, code="invalid_api_key").response(scope)
         await app(scope, receive, send)
 
-    def _admits(self, path: str, headers: Headers) -> bool:
-        if path in ("/", "/health") or path.startswith("/page/"):
-            return True
+    def _valid_key(self, headers: Headers) -> str | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in offered)
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for offered in (bearer, headers.get("x-api-key", "")):
+            for key in self._keys:
+                if hmac.compare_digest(offered.encode("latin-1"), key.encode()):
+                    return key
+        return None
+
+
+def _is_public(path: str) -> bool:
+    return path in ("/", "/health") or path.startswith("/page/")
 
 
 def _split(url: str) -> tuple[str, str]:

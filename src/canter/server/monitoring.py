@@ -9,12 +9,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from canter.api.logs import plain_text
 from canter.api.protocol import Backend
 from canter.engine.job import Usage
+from canter.server.budget import Budget
 from canter.server.failures import logger
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000)
+
+logger.addFilter(plain_text)
 
 
 def tokens_per_second(usage: Usage) -> float:
@@ -22,10 +26,22 @@ def tokens_per_second(usage: Usage) -> float:
     return (usage.completion_tokens - 1) / usage.completion_seconds if usage.completion_seconds else 0.0
 
 
+def summary(usages: Sequence[Usage]) -> str:
+    """What a request's line in the log says of its finished samples."""
+    if not usages:
+        return ""
+    return (
+        f" prompt={sum(usage.prompt_tokens for usage in usages)}"
+        f" cached={sum(usage.cached_tokens for usage in usages)}"
+        f" completion={sum(usage.completion_tokens for usage in usages)}"
+        f" tokens/s={sum(map(tokens_per_second, usages)) / len(usages):.1f}"
+    )
+
+
 class Metrics:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, budget: Budget) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_LoadCollector(backend))
+        self.registry.register(_LoadCollector(backend, budget))
         ProcessCollector(registry=self.registry)
         self.requests = self._counter("requests", "HTTP requests", ("route", "status"))
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished samples")
@@ -58,8 +74,9 @@ class Metrics:
 
 
 class _LoadCollector(Collector):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, budget: Budget) -> None:
         self._backend = backend
+        self._budget = budget
 
     def collect(self) -> Iterator[Metric]:
         load = self._backend.load()
@@ -69,6 +86,8 @@ class _LoadCollector(Collector):
         yield GaugeMetricFamily("canter_cache_reusable_bytes", "Cache kept only for reuse", load.bytes_cached)
         yield GaugeMetricFamily("canter_cache_budget_bytes", "The cap on cache memory", load.bytes_budget)
         yield CounterMetricFamily("canter_preemptions", "Sequences set aside for lack of memory", load.preemptions)
+        yield GaugeMetricFamily("canter_request_held_bytes", "Memory held by requests", self._budget.held)
+        yield GaugeMetricFamily("canter_request_budget_bytes", "The cap on requests' memory", self._budget.limit)
 
 
 class AccessLog:
@@ -94,5 +113,6 @@ class AccessLog:
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never the client's text, which has no bound
             self._metrics.requests.labels(route, entry["status"]).inc()
-            path, seconds = quote(scope["path"][:200]), time.perf_counter() - start
-            logger.info("%s %s %s %.3fs%s", scope["method"], path, entry["status"], seconds, entry["summary"])
+            method, path = scope["method"][:20], quote(scope["path"][:200])
+            seconds = time.perf_counter() - start
+            logger.info("%s %s %s %.3fs%s", method, path, entry["status"], seconds, entry["summary"])

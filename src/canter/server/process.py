@@ -1,9 +1,10 @@
 """Running the app on uvicorn: the socket, signals and draining."""
 
 import asyncio
-import math
 import socket
+import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -11,9 +12,14 @@ import uvicorn
 from canter.api.protocol import Backend
 from canter.errors import CanterError, RequestError
 from canter.server.app import create_app
-from canter.server.failures import logger
+from canter.server.budget import FAREWELL_SECONDS
+from canter.server.connections import Connection
+from canter.server.failures import Failure, logger
 from canter.server.service import Service
 from canter.server.settings import Settings
+
+_SEND_BUFFER_BYTES = 1 << 17
+_POLL_SECONDS = 0.05
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -22,8 +28,10 @@ def listen(settings: Settings) -> socket.socket:
         listener = socket.create_server((settings.host, settings.port), family=family)
     except (OSError, OverflowError) as error:
         raise RequestError(f"cannot listen on {settings.host} port {settings.port}: {error}") from error
-    # Connections inherit this. asyncio sets it only on sockets that it opened itself.
+    # Connections inherit these. asyncio sets the first only on sockets that it opened itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Left alone it grows to megabytes, and a slow client would have to read a third of that to be seen reading.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener
 
 
@@ -34,9 +42,10 @@ class Server(uvicorn.Server):
         app = create_app(backend, settings)
         self._service: Service = app.state.service
         self._warm_up = warm_up
-        self._loop: asyncio.AbstractEventLoop | None = None  # set once draining begins
+        self._hurried = False  # by a second signal
         config = uvicorn.Config(
             app,
+            http=partial(Connection, settings.client_seconds),  # type: ignore[arg-type]
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -44,7 +53,6 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             ws="none",
             timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close it first
-            timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + 2,  # for clients that have stopped reading
         )
         super().__init__(config)
 
@@ -56,7 +64,7 @@ class Server(uvicorn.Server):
     async def _warm_up_when_idle(self) -> None:
         """Warming holds the interpreter's lock for long stretches, which would stall any answer in progress."""
         if self._warm_up:
-            await self._service.idle()
+            await self._service.queue.idle()
             try:
                 await asyncio.to_thread(self._warm_up)
             except CanterError as error:
@@ -64,17 +72,25 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own would raise the signal again afterwards, and a clean stop would look like a kill.
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._service.abort)
+        self._hurried = self.should_exit
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self._service.settings.drain_seconds
-        if count := len(self._service.exchanges):
-            logger.info("Waiting up to %g s for answers in progress (%d); Ctrl-C ends them now", seconds, count)
-        self._loop = asyncio.get_running_loop()
-        self._loop.call_later(seconds, self._service.abort)
+        draining = asyncio.create_task(self._drain())
         await super().shutdown(sockets)
+        draining.cancel()
+
+    async def _drain(self) -> None:
+        seconds, budget = self._service.settings.drain_seconds, self._service.budget
+        if count := len(budget.claims):
+            logger.info("Waiting up to %g s for requests in progress (%d); Ctrl-C ends them now", seconds, count)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._hurried:
+            await asyncio.sleep(_POLL_SECONDS)
+        budget.end_all(Failure(503, "the server is shutting down"))
+        await asyncio.sleep(FAREWELL_SECONDS / 2)
+        for connection in list(self.server_state.connections):  # those whose clients are not reading
+            connection.transport.abort()
 
 
 def serve(backend: Backend, settings: Settings, warm_up: Callable[[], None] | None = None) -> None:

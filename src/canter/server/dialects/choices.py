@@ -81,13 +81,15 @@ class ChoicesWriter(Writer):
 
     def whole(self, samples: Sequence[Chunk]) -> Object:
         self.usages = {sample.index: sample.usage for sample in samples if sample.usage}
-        return self.event(*map(self.choice, samples)) | {"object": self.whole_object} | self.totals()
+        choices = map(self.choice, samples)  # each is made as the reply is encoded
+        return {**self._head, "object": self.whole_object, "choices": choices, **self.totals()}
 
     def totals(self) -> Object:
         # A prompt counts once, however many samples share it. What the others reuse of the first's work is no hit.
-        groups = [[self.usages[first + i] for i in range(self._n)] for first in range(0, len(self.usages), self._n)]
-        prompt = sum(group[0].prompt_tokens for group in groups)
-        cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
+        prompt = cached = 0
+        for first in range(0, len(self.usages), self._n):
+            prompt += self.usages[first].prompt_tokens
+            cached += min(self.usages[index].cached_tokens for index in range(first, first + self._n))
         completion = sum(usage.completion_tokens for usage in self.usages.values())
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}

@@ -12,6 +12,7 @@ from canter.engine.job import Token
 from canter.errors import RequestError
 from canter.server.bodies import Alternatives, Count, Ids, Many, Object
 from canter.server.dialects.choices import ChoicesBody, ChoicesWriter
+from canter.server.encoding import Deferred
 from canter.server.logprobs import finite
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
@@ -61,26 +62,28 @@ class CompletionWriter(ChoicesWriter):
 
     def choice(self, sample: Chunk) -> Object:
         body, text = self._body, sample.text
-        offsets: list[int] = []
+        prompt_offsets: list[int] = []
         if sample.index not in self._positions and (body.echo or body.logprobs is not None):
-            prompt = body.prompts()[sample.index // body.n]
-            prompt = prompt if isinstance(prompt, str) else self.backend.detokenize(prompt)
-            text = prompt + text if body.echo else text
-            # The tokens may spell more than the prompt did, such as a leading BOS, so count back from its end.
+            prompt = self._prompt_text(sample.index)
             position = self._positions[sample.index] = _Position(self.backend)
-            offsets = position.advance(sample.prompt_tokens)
-            offsets = [max(offset + len(prompt) - position.characters, 0) for offset in offsets]
-            position.characters = len(prompt)
-        logprobs = None
-        if body.logprobs is not None:
-            tokens = [*sample.prompt_tokens, *sample.tokens]
-            logprobs = {
-                "tokens": [self._name(token.id) for token in tokens],
-                "token_logprobs": [finite(token.logprob) for token in tokens],
-                "top_logprobs": [self._top(token) for token in tokens],
-                "text_offset": offsets + self._positions[sample.index].advance(sample.tokens),
-            }
+            prompt_offsets = position.pass_prompt(sample.prompt_tokens, len(prompt))
+            if body.echo:
+                text = prompt + text
+        logprobs = None if body.logprobs is None else self._logprobs(sample, prompt_offsets)
         return {"index": sample.index, "text": text, "logprobs": logprobs, "finish_reason": sample.finish_reason}
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self._body.prompts()[index // self._body.n]
+        return prompt if isinstance(prompt, str) else self.backend.detokenize(prompt)
+
+    def _logprobs(self, sample: Chunk, prompt_offsets: list[int]) -> Object:
+        tokens, top = [*sample.prompt_tokens, *sample.tokens], self._top
+        return {
+            "tokens": [self._name(token.id) for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
+            "top_logprobs": [Deferred(top, token) for token in tokens],
+            "text_offset": prompt_offsets + self._positions[sample.index].advance(sample.tokens),
+        }
 
     def _name(self, token: int) -> str:
         spelling = self.backend.token_bytes(token)
@@ -105,6 +108,13 @@ class _Position:
         self.characters = 0
         self._backend = backend
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def pass_prompt(self, tokens: Sequence[Token], length: int) -> list[int]:
+        """Where each starts. They may spell more than the prompt did, such as a BOS, so count back from its end."""
+        starts = self.advance(tokens)
+        excess = self.characters - length
+        self.characters = length
+        return [max(start - excess, 0) for start in starts]
 
     def advance(self, tokens: Sequence[Token]) -> list[int]:
         """Where each token starts."""

@@ -1,0 +1,91 @@
+"""The model's side of an exchange: admitted, prepared and run."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from canter.api.protocol import Chunk, Prepared, Request
+from canter.api.results import merge
+from canter.engine.job import Usage
+from canter.server import sizes
+from canter.server.admission import Queue
+from canter.server.budget import Claim
+from canter.server.monitoring import Metrics
+from canter.server.preparing import Preparer
+
+_MERGED_CHUNKS = 64  # so that a stream which has fallen behind still has events of a modest size
+
+
+class Backlog:
+    """Chunks that have not been written yet."""
+
+    def __init__(self) -> None:
+        self.chunks = 0
+        self.tokens = 0
+        self._samples: dict[int, list[Chunk]] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        self._samples.setdefault(chunk.index, []).append(chunk)
+        self.chunks += 1
+        self.tokens += len(chunk.tokens) + len(chunk.prompt_tokens)
+
+    def whole(self) -> list[Chunk]:
+        """One chunk a sample."""
+        return [merge(self._samples[index]) for index in sorted(self._samples)]
+
+    def in_parts(self) -> Iterator[Chunk]:
+        for _, chunks in sorted(self._samples.items()):
+            for start in range(0, len(chunks), _MERGED_CHUNKS):
+                yield merge(chunks[start : start + _MERGED_CHUNKS])
+
+
+class Work:
+    """One body's requests. Their chunks gather here however slowly the client reads, so it holds up nobody."""
+
+    def __init__(self, requests: Sequence[Request], preparer: Preparer, queue: Queue, metrics: Metrics) -> None:
+        self.prompts: list[Sequence[int]] = []  # known once every request is prepared
+        self.usages: list[Usage] = []
+        self.backlog = Backlog()
+        self.news = asyncio.Event()  # set when the prompts or the backlog change
+        self.scored = False  # whether its tokens have logprobs
+        self._requests = requests
+        self._preparer = preparer
+        self._queue = queue
+        self._metrics = metrics
+
+    async def run(self, claim: Claim, key: str | None, stream: bool) -> None:
+        samples = sum(request.n for request in self._requests)
+        self._queue.admit(samples)
+        try:
+            start = time.perf_counter()
+            requests = self._preparer.settled(self._requests, key)
+            batch = await self._preparer.prepare(requests, claim)
+            seconds = time.perf_counter() - start
+            self.prompts = [prepared.prompt for prepared in batch]
+            self.scored = requests[0].options.logprobs is not None
+            claim.begun = True
+            async with asyncio.TaskGroup() as group:
+                for position, (request, prepared) in enumerate(zip(requests, batch, strict=True)):
+                    group.create_task(self._gather(request, prepared, position * request.n, claim, stream, seconds))
+                self.news.set()
+        finally:
+            self._queue.finish(samples - len(self.usages))
+
+    def take(self) -> Backlog:
+        backlog, self.backlog = self.backlog, Backlog()
+        return backlog
+
+    async def _gather(
+        self, request: Request, prepared: Prepared, first_index: int, claim: Claim, stream: bool, prepare_seconds: float
+    ) -> None:
+        async with aclosing(prepared.chunks(stream=stream, paced=True)) as chunks:
+            async for chunk in chunks:
+                self.backlog.add(replace(chunk, index=first_index + chunk.index) if first_index else chunk)
+                claim.hold(sizes.of_chunk(request, chunk))
+                if chunk.usage:
+                    self.usages.append(chunk.usage)
+                    self._queue.finish(1)
+                    self._metrics.count(chunk.usage, prepare_seconds)
+                self.news.set()
