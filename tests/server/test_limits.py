@@ -101,3 +101,12 @@ def test_a_queue_filled_to_its_limit_refuses_more_and_recovers(capped):
     with capped.stream("POST", COMPLETE, json=endless), capped.stream("POST", COMPLETE, json=endless) as second:
         assert (second.status_code, capped.post(COMPLETE, json={"prompt": "Hi"}).status_code) == (200, 429)
     wait_until(lambda: capped.post(COMPLETE, json={"prompt": "Hi"}).status_code == 200)
+
+
+@pytest.mark.slow
+def test_every_sample_with_every_alternative_to_the_end_of_the_context(capped):
+    body = {"messages": HI, "n": 128, "max_tokens": 1000, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    reply = capped.post(CHAT, json=body)
+    assert reply.status_code == 200
+    usage = json.loads(reply.content.rpartition(b'"usage":')[2][:-1])
+    assert reply.content.count(b'"top_logprobs":') == usage["completion_tokens"] > 128 * 400
