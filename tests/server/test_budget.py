@@ -112,7 +112,6 @@ def test_stalled_bodies_make_room_and_never_end_an_answer():
         wait_until(lambda: backend.active)
         halves = [clients.enter_context(sent(http, posted(COMPLETE, 10**6) + b" " * 500_000)) for _ in range(20)]
         assert halves[0].recv(100).startswith(b"HTTP/1.1 429")
-        wait_until(lambda: held(http) > 9_000_000)
         assert http.post(COMPLETE, json={"prompt": "Hi", "user": "a" * 900_000}).status_code == 200
         assert held(http) <= 10_000_000 and backend.active == 1
 

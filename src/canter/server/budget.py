@@ -14,7 +14,7 @@ from canter.server.failures import Failure
 
 FAREWELL_SECONDS = 1.0  # for a request that is being ended to tell its client why
 _PIECE_BYTES = 1 << 15  # replies are written in pieces, so that a slow reader can be told from one that has stopped
-_LITTLE_BYTES = 1 << 20
+_NEWCOMERS_SHARE = 0.25
 
 
 class Claim:
@@ -78,9 +78,11 @@ class Budget:
             claim.end(failure)
 
     def _first_to_end(self) -> Claim:
-        """A large request that has not begun loses no work, and the one longest still has probably stalled."""
-        if waiting := [claim for claim in self.claims if not claim.begun and claim.bytes > _LITTLE_BYTES]:
-            return min(waiting, key=lambda claim: claim.grown_at)
+        """Ending a request that has not begun wastes no work, but answers must not shut out every newcomer."""
+        waiting = [claim for claim in self.claims if not claim.begun and claim.bytes]
+        if sum(claim.bytes for claim in waiting) > self.limit * _NEWCOMERS_SHARE:
+            now = time.monotonic()
+            return max(waiting, key=lambda claim: claim.bytes * (now - claim.grown_at))  # it has probably stalled
         return max(self.claims, key=lambda claim: claim.bytes)
 
 
