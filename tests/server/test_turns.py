@@ -8,10 +8,12 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+import canter
 from canter.api.lanes import Lane
 from canter.api.protocol import Options
 from canter.server import Settings
 from tests.server.harness import BODIES, CITY, WEATHER, Scripted, running, say, unread, wait_until
+from tests.tiny import MODELS
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": WEATHER | {"description": "Long. " * 1000}}
@@ -74,6 +76,17 @@ def test_each_key_has_its_own_salt_in_every_dialect_and_either_header():
             backend.requests.clear()
         assert http.post(COMPLETE, json=BODIES[COMPLETE], headers={"x-api-key": "onetwo"}).status_code == 401
     assert [len(each) for each in salts] == [1, 1] and salts[0] != salts[1]
+
+
+def test_cached_tokens_confirm_no_guess_at_another_keys_prompt():
+    with canter.load(MODELS["llama"], threads=1) as llm, running(llm, api_key=["one", "two"]) as address:
+
+        def cached(key):
+            body = {"prompt": list(range(3, 203)), "max_tokens": 1}
+            reply = httpx.post(address + COMPLETE, json=body, headers={"x-api-key": key}, timeout=60)
+            return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        assert [cached(key) > 0 for key in ("one", "two", "one", "two")] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("default", [None, "site"])
