@@ -4,18 +4,22 @@ import errno
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download
 
 from canter.checkpoint import open_checkpoint, open_text
+from canter.checkpoint.hub.names import matching_ggufs
 from canter.errors import ModelError, UnsupportedError
 from tests.checkpoint.editing import edited_gguf
 from tests.tiny import GGUFS, MODELS
@@ -29,31 +33,35 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         owner, name, action, *rest = [*path.removeprefix("/api/models")[1:].split("/"), ""]
         files, file = hub.repositories.get(f"{owner}/{name}"), "/".join(rest[1:-1])
-        if name.isdigit():
-            self.reply(int(name))
+        if name.isdigit() or (action == "resolve" and hub.refusal):
+            self.reply(hub.refusal or int(name), message=hub.reason)
         elif files is None:
             self.reply(401, code="RepoNotFound")
         elif action != "resolve":
-            listing = {"id": f"{owner}/{name}", "siblings": [{"rfilename": key} for key in files]}
+            listing = {"id": f"{owner}/{name}", "sha": hub.commit, "siblings": [{"rfilename": key} for key in files]}
             self.reply(200, json.dumps(listing).encode())
         elif name == "gated":
             self.reply(403, code="GatedRepo")
         elif file not in files:
             self.reply(404, code="EntryNotFound")
+        elif hub.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            self.reply(206, files[file][int(wanted[1]) : int(wanted[2]) + 1])
         else:
             hub.fetched.add(file)
             self.reply(200, files[file], sent=hub.cut_at)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", code="", sent=None):
+    def reply(self, status, body=b"", code="", sent=None, message=""):
         self.send_response(status)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest(), "X-Error-Code": code}
+        headers = {"X-Repo-Commit": self.server.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        headers |= {"X-Error-Code": code, "X-Error-Message": message}
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:sent])
+            with suppress(ConnectionError):  # a reader of headers hangs up
+                self.wfile.write(body[:sent])
 
     def log_message(self, *_):
         pass
@@ -67,6 +75,7 @@ def contents(folder):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, server.fetched, server.cut_at = [], set(), None
+    server.commit, server.ranges, server.refusal, server.reason = COMMIT, True, None, ""
     gguf = GGUFS["llama"].read_bytes()
     tags = ["Q4_K", "Q4_K_M", "IQ4_XS", "BF16", "F16"]
     server.repositories = {
@@ -213,3 +222,109 @@ def test_a_tiktoken_file_stands_in_for_tokenizer_json(hub):
     hub.requests.clear()
     assert open_checkpoint("a/tiktoken").config.architecture == "deepseek2"
     assert not hub.requests
+
+
+@pytest.mark.parametrize("draft", ["mtp-tiny", "dflash-tiny", "eagle3-tiny", "dspark-tiny", "MTP/tiny", "tiny-mtp"])
+def test_a_draft_head_is_not_taken_for_the_model(draft):
+    files = [f"{draft}-Q8_0.gguf", "tiny-Q8_0.gguf"]
+    assert matching_ggufs(files, "Q8_0") == matching_ggufs(files, None) == ["tiny-Q8_0.gguf"]
+
+
+def test_a_format_that_only_a_draft_head_has_is_not_offered(hub):
+    hub.repositories["a/many"]["mtp-tiny-Q4_0.gguf"] = b"no"
+    with pytest.raises(ModelError, match=r"no GGUF file for Q4_0.*: BF16, F16, IQ4_XS, Q4_K, Q4_K_M$"):
+        open_checkpoint("a/many:Q4_0")
+
+
+def test_a_model_may_have_its_draft_head_in_its_name():
+    assert matching_ggufs(["tiny-MTP-Q8_0.gguf", "mtp-tiny-Q8_0.gguf"], "Q8_0") == ["tiny-MTP-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("folder", ["", "split/"])
+def test_a_whole_file_and_its_split_copy_are_one_model(hub, folder):
+    hub.repositories["a/many"] |= {f"{folder}tiny-F16-0000{part}-of-00002.gguf": b"no" for part in (1, 2)}
+    open_checkpoint("a/many:F16")
+    assert hub.fetched == {"tiny-F16.gguf"}
+
+
+@pytest.mark.parametrize("model", ["a/sharded", "a/one"])
+def test_a_download_reads_one_revision(hub, model):
+    open_checkpoint(model)
+    assert {path.split("/")[4] for path in hub.requests if "/resolve/" in path} == {COMMIT}
+
+
+def test_files_of_two_commits_both_start_offline(hub):
+    open_checkpoint("a/many:F16")
+    hub.commit = "b" * 40
+    open_checkpoint("a/many:Q4_K")
+    hub.requests.clear()
+    assert open_checkpoint("a/many:F16").config == open_checkpoint("a/many:Q4_K").config
+    assert hub.requests == []
+    assert hub.commit in hf_hub_download("a/many", "tiny-Q4_K.gguf", local_files_only=True)
+
+
+def test_another_branch_in_the_cache_is_not_the_model(hub):
+    hf_hub_download("a/many", "tiny-F16.gguf", revision="early")
+    hub.commit = "b" * 40
+    open_checkpoint("a/many:Q4_K")
+    hub.fetched.clear()
+    open_checkpoint("a/many:F16")
+    assert hub.fetched == {"tiny-F16.gguf"}
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_a_template_that_another_tool_left_behind_is_asked_for_once(hub, monkeypatch, has_template):
+    files = hub.repositories["a/sharded"]
+    files["tokenizer_config.json"] = b"{}"
+    for name in files:
+        hf_hub_download("a/sharded", name)
+    files |= {"chat_template.jinja": b"words"} if has_template else {}
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    template = open_checkpoint("a/sharded").text.folder / "chat_template.jinja"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    open_checkpoint("a/sharded")
+    assert template.exists() == has_template
+    hub.requests.clear()
+    open_checkpoint("a/sharded")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+def test_a_repository_with_an_adapter_is_refused(hub, has_base):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"no"}
+    hub.repositories["a/tuned"] = adapter | (contents(MODELS["llama"]) if has_base else {})
+    hub.repositories["a/tuned"].pop("model.gguf", None)
+    with pytest.raises(UnsupportedError, match="a/tuned holds an adapter"):
+        open_checkpoint("a/tuned")
+    assert not hub.fetched
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"extra": {"a": (np.zeros((1, 54), np.uint8), "TQ1_0")}}, "format TQ1_0"),
+        ({"extra": {"a": (np.zeros((1, 54), np.uint8), "TQ1_0")}, "split_max_tensors": 8}, "format TQ1_0"),
+        ({"changes": {"general.architecture": "mamba", "general.description": "long" * 100_000}}, "'mamba'"),
+        ({"changes": {"llama.expert_count": 8}}, "expert_count = 8"),
+    ],
+)
+def test_a_gguf_is_refused_from_its_header(hub, tmp_path, edit, message, ranges):
+    (folder := tmp_path / "files").mkdir()
+    edited_gguf(folder, **edit)
+    hub.repositories["a/odd"], hub.ranges = contents(folder), ranges
+    with pytest.raises(UnsupportedError, match=message):
+        open_checkpoint("a/odd")
+    assert not (tmp_path / "cache" / "models--a--odd").exists()
+    assert not (ranges and hub.fetched)
+
+
+@pytest.mark.parametrize("status", [402, 429])
+@pytest.mark.parametrize("model", ["a/{}", "a/one", "a/sharded"])
+def test_a_refusal_gives_the_hubs_own_reason(hub, monkeypatch, model, status):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+    hub.refusal, hub.reason = status, "The owner is over a quota"
+    with pytest.raises(ModelError, match=rf"answered {status} \(The owner is over a quota\)") as caught:
+        open_checkpoint(model.format(status))
+    assert "try again later" not in str(caught.value)

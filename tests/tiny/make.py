@@ -63,6 +63,9 @@ CONFIGS = {
                         rope_scaling={"type": "yarn", "factor": 4.0, "beta_fast": 8.0, ORIGINAL: 128}),
     "mistral": shape("mistral", 2, 96, 32, 3, 1, sliding_window=11, tie_word_embeddings=True,
                      rope_scaling={"type": "linear", "factor": 2.0}),
+    "mistral3": {"model_type": "mistral3", "vision_config": SIGLIP | {"model_type": "pixtral", "patch_size": 2},
+                 "tie_word_embeddings": False,
+                 "text_config": shape("mistral", 2, 32, 64, 4, 2, head_dim=16, sliding_window=None, rope_theta=1e3)},
     "smollm3": shape("smollm3", 4, 32, 32, 4, 2),
     "qwen2": shape("qwen2", 2, 32, 160, 2, 1, rope_theta=1e6),
     "qwen3": shape("qwen3", 2, 32, 64, 4, 2, head_dim=24, rope_theta=1e6),
@@ -178,8 +181,9 @@ def convert(folder, output, name):
     import gguf
 
     converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
-    converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-    converter.set_vocab = converter._set_vocab_gpt2
+    writer = getattr(converter, "Ministral3Model", converter)  # mistral3's converter hands its work to this class
+    writer.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    writer.set_vocab = writer._set_vocab_gpt2
     kind = gguf.LlamaFileType.MOSTLY_F16 if name in FLOAT16 else gguf.LlamaFileType.MOSTLY_BF16
     converter(folder, kind, output, model_name=name, fuse_gate_up_exps=name in FUSED_GGUF).write()
 

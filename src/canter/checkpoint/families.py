@@ -123,6 +123,7 @@ _DEEPSEEK = Family(
 FAMILIES = {
     "llama": Family("llama", {"max_position_embeddings": 2048}, gguf_permuted=True),
     "mistral": Family("llama", {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}),
+    "mistral3_text": Family("mistral3", {"max_position_embeddings": 131_072}, gguf_permuted=True, gguf_base=1e9),
     "smollm3": Family("smollm3", {"rope_theta": 2e6, "tie_word_embeddings": True}, gguf_permuted=True),
     "qwen2": Family("qwen2", _QWEN, gguf_base=1e6),
     "qwen3": Family("qwen3", _QWEN | {"head_dim": 128}, gguf_base=1e6),

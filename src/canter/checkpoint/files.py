@@ -30,8 +30,17 @@ def contents(path: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def cut_off(path: Path, needed: int, size: int) -> ModelError:
-    return ModelError(f"{path} is cut off or damaged: it has {size:,} bytes and needs {needed:,}; download it again")
+def printable(text: str) -> str:
+    """A file's name may hold control codes, or bytes that are no text at all."""
+    return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in text)
+
+
+class CutOffError(ModelError):
+    """A file ends before something that it announces."""
+
+
+def cut_off(path: Path, needed: int, size: int) -> CutOffError:
+    return CutOffError(f"{path} is cut off or damaged: it has {size:,} bytes and needs {needed:,}; download it again")
 
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:

@@ -3,13 +3,15 @@
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from canter.checkpoint.files import MOST_TENSORS, contents, cut_off, stored_weight
+from canter.checkpoint.files import MOST_TENSORS, CutOffError, contents, cut_off, stored_weight
 from canter.errors import ModelError, UnsupportedError
 from canter.quant import FORMATS, Weight
 
@@ -77,15 +79,9 @@ class GgufFile:
 
     def weights(self) -> dict[str, Weight]:
         """The tensors under the file's own names. From the first part of a split file, those of every part."""
-        parts = [self, *self._later_parts()]
-        weights = {tensor.name: part._weight(tensor) for part in parts for tensor in part.tensors}
-        if len(weights) != sum(len(part.tensors) for part in parts):
-            raise ModelError(f"{self.path} is damaged: two tensors have the same name")
-        if sum(weight.nbytes for weight in weights.values()) > sum(part.size for part in parts):
-            raise ModelError(f"{self.path} is damaged: its tensors overlap")
-        return weights
+        return read_weights(self.parts(), lambda name: True)
 
-    def _weight(self, tensor: StoredTensor) -> Weight:
+    def weight(self, tensor: StoredTensor) -> Weight:
         kind = TYPE_NAMES.get(tensor.type, f"number {tensor.type}")
         if kind not in FORMATS:
             raise UnsupportedError(
@@ -95,18 +91,29 @@ class GgufFile:
         offset = self.data_start + tensor.offset
         return stored_weight(tensor.name, FORMATS[kind], tensor.shape, self.path, self.size, offset)
 
-    def _later_parts(self) -> list["GgufFile"]:
+    def parts(self) -> list["GgufFile"]:
+        """This file, and the rest of a split model if it is the first part of one."""
         count, index = self.metadata.get("split.count", 0), self.metadata.get("split.no", 0)
         if not isinstance(count, int) or not isinstance(index, int):
             raise ModelError(f"{self.path} is damaged: split.count and split.no must be integers")
         if count <= 1:
-            return []
+            return [self]
         paths = [self.path.with_name(name) for name in part_names(self.path.name)]
         if len(paths) != count:
             raise ModelError(f"{self.path} is one of {count} parts, which must be named NAME-00001-of-{count:05}.gguf")
         if index != 0:
             raise ModelError(f"{self.path} is part {index + 1} of a split model: open {paths[0].name}")
-        return [read_gguf(path) for path in paths[1:]]
+        return [self, *map(read_gguf, paths[1:])]
+
+
+def read_weights(parts: Sequence[GgufFile], wanted: Callable[[str], bool]) -> dict[str, Weight]:
+    found = [part.weight(tensor) for part in parts for tensor in part.tensors if wanted(tensor.name)]
+    weights = {weight.name: weight for weight in found}
+    if len(weights) != len(found):
+        raise ModelError(f"{parts[0].path} is damaged: two tensors have the same name")
+    if sum(weight.nbytes for weight in found) > sum(part.size for part in parts):
+        raise ModelError(f"{parts[0].path} is damaged: its tensors overlap")
+    return weights
 
 
 def model_name(file_name: str) -> str:
@@ -124,25 +131,40 @@ def part_names(file_name: str) -> list[str]:
 
 def read_gguf(path: Path) -> GgufFile:
     with contents(path) as data:
-        if data[:4] != b"GGUF"[: len(data)]:
-            raise ModelError(f"{path} is not a GGUF file; for safetensors, give the folder that holds config.json")
-        cursor = _Cursor(path, data)
-        _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
-        if version not in (2, 3):
-            kind = "big-endian" if version & 0xFFFF == 0 else f"version {version}"
-            raise UnsupportedError(f"{path} is a {kind} GGUF file; Canter reads little-endian versions 2 and 3")
-        if tensor_count > MOST_TENSORS or key_count > MOST_KEYS:
-            raise ModelError(f"{path} is damaged: it claims {tensor_count:,} tensors and {key_count:,} keys")
-        metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-        tensors = tuple(cursor.tensor() for _ in range(tensor_count))
-        alignment = metadata.get("general.alignment", 32)
-        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise ModelError(f"{path} is damaged: general.alignment is not a power of two")
-        return GgufFile(path, len(data), metadata, tensors, cursor.at + -cursor.at % alignment)
+        return _parse(path, data)
+
+
+def parse_start(path: Path, data: bytes, *, whole: bool) -> GgufFile | None:
+    """The header in the first bytes of a file that is not on disk, or `None` if it goes on beyond them."""
+    try:
+        header = _parse(path, data)
+    except CutOffError:
+        if whole or len(data) >= MOST_HEADER_BYTES:
+            raise
+        return None
+    return header if whole else replace(header, size=sys.maxsize)
+
+
+def _parse(path: Path, data: mmap.mmap | bytes) -> GgufFile:
+    if data[:4] != b"GGUF"[: len(data)]:
+        raise ModelError(f"{path} is not a GGUF file; for safetensors, give the folder that holds config.json")
+    cursor = _Cursor(path, data)
+    _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
+    if version not in (2, 3):
+        kind = "big-endian" if version & 0xFFFF == 0 else f"version {version}"
+        raise UnsupportedError(f"{path} is a {kind} GGUF file; Canter reads little-endian versions 2 and 3")
+    if tensor_count > MOST_TENSORS or key_count > MOST_KEYS:
+        raise ModelError(f"{path} is damaged: it claims {tensor_count:,} tensors and {key_count:,} keys")
+    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+    tensors = tuple(cursor.tensor() for _ in range(tensor_count))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+        raise ModelError(f"{path} is damaged: general.alignment is not a power of two")
+    return GgufFile(path, len(data), metadata, tensors, cursor.at + -cursor.at % alignment)
 
 
 class _Cursor:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self.path, self.data, self.at = path, data, 0
         self.end = min(len(data), MOST_HEADER_BYTES)
         self.strings_left = MOST_STRINGS

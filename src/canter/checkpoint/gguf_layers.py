@@ -1,5 +1,6 @@
 """Each layer's kind, window and rotary embedding, from a GGUF's keys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -25,6 +26,8 @@ def read_layers(
         settings.choice("rope.dimension_count", head_size)
     full = Layer(rotary=_rotary(family, settings, weights, size))
     window = settings.integer("attention.sliding_window", 4096 if architecture == "gemma2" else 0, least=0)
+    if architecture == "llama" and not window and _is_first_mistral(settings):
+        window = 4096
     sliding = replace(full, window=window or None)
     if architecture == "gemma3" and window:
         base = settings.real("rope.freq_base_swa", 10_000.0, least=rotary.LEAST_BASE)
@@ -43,6 +46,14 @@ def read_layers(
             if each.flag("attention.recurrent_layers", (index + 1) % period != 0):
                 layers[index] = Layer(recurrent=True)
     return tuple(layers)
+
+
+def _is_first_mistral(settings: Settings) -> bool:
+    """The converter drops the window of Mistral 7B v0.1. Later models of its shape have another rotary base."""
+    shape = [settings.raw(key) for key in ("embedding_length", "feed_forward_length", "attention.head_count_kv")]
+    named = re.search(r"mistral.7b.{,20}v0\.1", str(settings.values.get("general.name")), re.IGNORECASE)
+    unscaled = settings.raw("rope.freq_base") in (None, 10_000) and settings.raw("rope.scaling.factor") in (None, 0, 1)
+    return unscaled and (shape == [4096, 14_336, 8] or bool(named))
 
 
 def _sliding_pattern(family: Family, settings: Settings, count: int) -> list[bool]:
@@ -67,7 +78,7 @@ def _rotary(family: Family, settings: Settings, weights: Mapping[str, Weight], s
             scaling = replace(settings, prefix=settings.prefix + "rope.scaling.yarn_")
             slow, fast = scaling.real("beta_slow", 1), scaling.real("beta_fast", 32)
             rope = rotary.yarn(rope, base, factor, original, slow, fast, scaling.flag("truncate", True))
-            magnitude = scaling.real("attn_factor", rotary.yarn_magnitude(factor))
+            magnitude = rotary.yarn_magnitude(factor)  # neither llama.cpp nor transformers reads yarn_attn_factor
     rope = replace(rope, magnitude=magnitude * settings.real("rope.scaling.attn_factor", 1.0))
     divisors, short, long = (weights.get(name) for name in ROPE_TENSORS)
     rope = _slowed(rope, divisors)

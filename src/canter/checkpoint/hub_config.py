@@ -19,7 +19,7 @@ from canter.checkpoint.hub_layers import read_layers
 from canter.checkpoint.settings import Settings
 from canter.errors import UnsupportedError
 
-MULTIMODAL = ("gemma3", "qwen3_5", "qwen3_5_moe")  # their text models' types end in _text
+MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")  # their text models' types end in _text
 # Options that change the arithmetic, and the one value of each that Canter runs.
 FIXED_OPTIONS: dict[str, object] = {
     "is_causal": True,
@@ -50,6 +50,13 @@ def read_settings(path: Path) -> tuple[Family, Settings]:
     model_type, values = stated.text("model_type"), dict(stated.values)
     if model_type in MULTIMODAL:
         model_type, values = f"{model_type}_text", {**values, **stated.section("text_config")}
+        if model_type == "mistral3_text":
+            model_type, values = "mistral", {"tie_word_embeddings": True, **values}
+            Settings(Settings(values, stated.origin).section("rope_parameters"), stated.origin).choice(
+                "llama_4_scaling_beta", 0
+            )
+            Settings(stated.section("text_config"), stated.origin).choice("model_type", "mistral")
+            values["model_type"] = model_type
         if "tie_word_embeddings" in stated:  # the output matrix belongs to the outer model
             values["tie_word_embeddings"] = stated.raw("tie_word_embeddings")
         values["eos_token_id"] = stated.raw("eos_token_id") or values.get("eos_token_id")  # the outer list is fuller

@@ -2,21 +2,21 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 
-from canter.checkpoint import gguf_config, hub, hub_config, layout
+from canter.checkpoint import gguf_config, hub, hub_config, layout, ollama
 from canter.checkpoint.config import MOST_LAYERS, Config
-from canter.checkpoint.families import gguf_family
-from canter.checkpoint.files import read_json
-from canter.checkpoint.gguf_file import model_name, read_gguf
+from canter.checkpoint.families import Family, gguf_family
+from canter.checkpoint.files import printable, read_json
+from canter.checkpoint.gguf_file import GgufFile, model_name, read_gguf, read_weights
 from canter.checkpoint.gguf_layers import ROPE_TENSORS
-from canter.checkpoint.safetensors_file import read_folder
+from canter.checkpoint.safetensors_file import ADAPTER, adapter_refusal, read_folder
 from canter.checkpoint.settings import Settings
 from canter.checkpoint.source import Generation, GgufText, HubText, TextSource
-from canter.errors import ModelError
+from canter.errors import ModelError, UnsupportedError
 from canter.quant import FORMATS, Float, Weight
 
 
@@ -43,17 +43,18 @@ class Checkpoint:
 
 def open_checkpoint(model: str | Path, progress: bool = False) -> Checkpoint:
     """Read a GGUF file, a Hugging Face folder or a hub id. Weights stay on disk until they are asked for."""
-    name, path = _locate(model, weights=True, progress=progress)
+    name, path = _locate(model, _check, progress)
+    name = printable(name)
     return _open_folder(name, path) if os.path.isdir(path) else _open_gguf(name, path)
 
 
 def open_text(model: str | Path) -> TextSource:
     """Only the tokenizer and template, so the model may be of any architecture, or have no weights."""
-    _, path = _locate(model, weights=False, progress=False)
+    _, path = _locate(model, None, progress=False)
     return HubText(path) if os.path.isdir(path) else GgufText(read_gguf(path).metadata)
 
 
-def _locate(model: str | Path, *, weights: bool, progress: bool) -> tuple[str, Path]:
+def _locate(model: str | Path, check: hub.Check | None, progress: bool) -> tuple[str, Path]:
     """The model's name and its place on disk. A local path wins over a hub id."""
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ModelError(f"a model is a path or a hub id, not {model!r}")
@@ -64,10 +65,35 @@ def _locate(model: str | Path, *, weights: bool, progress: bool) -> tuple[str, P
     named = hub.HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if not named or named["repository"].endswith(".gguf"):
         raise ModelError(f"there is no file or folder {model}, and it is not a hub id such as owner/name")
-    return named["id"], hub.fetch(named["repository"], named["tag"], weights=weights, progress=progress)
+    return named["id"], hub.fetch(named["repository"], named["tag"], check, progress)
+
+
+def _check(files: Path | Sequence[GgufFile]) -> None:
+    if isinstance(files, Path):
+        hub_config.read_config(*hub_config.read_settings(files / "config.json"))
+    else:
+        family, keys, stored = _read_header(files)
+        gguf_config.read_config(family, keys, {key: stored[key] for key in stored if key not in ROPE_TENSORS})
+
+
+def _read_header(parts: Sequence[GgufFile]) -> tuple[Family, Settings, dict[str, Weight]]:
+    path = parts[0].path
+    keys = Settings(parts[0].metadata, str(path))
+    if keys.raw("general.type") == "adapter" or "adapter.type" in keys:
+        raise UnsupportedError(f"{path} is an adapter, which Canter does not apply; merge it with llama-export-lora")
+    keys.choice("prism.hadamard.version", None)
+    stored = read_weights(parts, lambda name: not name.startswith(ollama.OTHER_PARTS))
+    if not stored:
+        raise ModelError(f"{path} holds no weights")
+    architecture = keys.text("general.architecture")
+    family = gguf_family({"glm4moelite": "deepseek2"}.get(architecture, architecture))
+    has_tower = any(tensor.name.startswith(("v.", "mm.")) for part in parts for tensor in part.tensors)
+    return family, *ollama.repaired(replace(keys, prefix=f"{architecture}."), stored, has_tower)
 
 
 def _open_folder(name: str, folder: Path) -> Checkpoint:
+    if os.path.exists(folder / ADAPTER):
+        raise adapter_refusal(folder)
     if not os.path.exists(folder / "config.json"):
         files = ", ".join(sorted(path.name for path in folder.glob("*.gguf")))
         raise ModelError(f"{folder} has no config.json" + (f"; name one of its GGUF files: {files}" if files else ""))
@@ -87,14 +113,12 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
 
 def _open_gguf(name: str, path: Path) -> Checkpoint:
     file = read_gguf(path)
-    stored, keys = file.weights(), Settings(file.metadata, str(path))
-    if not stored:
-        raise ModelError(f"{path} holds no weights")
-    family = gguf_family(keys.text("general.architecture"))
-    config = gguf_config.read_config(family, replace(keys, prefix=f"{family.architecture}."), stored)
+    family, keys, stored = _read_header(file.parts())
+    config = gguf_config.read_config(family, keys, stored)
     stored = {key: weight for key, weight in stored.items() if key not in ROPE_TENSORS}
-    stored = _own_layers(stored, config, keys, f"{family.architecture}.nextn_predict_layers")
-    ends = [token for end in ("eos", "eot", "eom") for token in _token_ids(keys, f"tokenizer.ggml.{end}_token_id")]
+    stored = _own_layers(stored, config, keys, "nextn_predict_layers")
+    names = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
+    ends = [token for name in names for token in _token_ids(replace(keys, prefix="tokenizer.ggml."), name)]
     generation = _generation(replace(keys, prefix="general.sampling."), "temp", "penalty_repeat", ends)
     return Checkpoint(name, config, layout.from_gguf(stored, family, config), generation, GgufText(file.metadata))
 

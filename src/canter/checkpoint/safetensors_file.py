@@ -13,11 +13,20 @@ from canter.checkpoint.files import (
     stored_weight,
 )
 from canter.checkpoint.settings import Settings
-from canter.errors import ModelError
+from canter.errors import ModelError, UnsupportedError
 from canter.quant import FORMATS, Weight
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 MOST_OFFSET = 1 << 62
+
+
+def adapter_refusal(place: str | Path) -> UnsupportedError:
+    """Weights beside an adapter are those of its base model, and would give that model's answers."""
+    return UnsupportedError(
+        f"{place} holds an adapter ({ADAPTER}), which Canter does not apply; "
+        "merge it into its base model with PEFT's merge_and_unload, and save the result in a folder of its own"
+    )
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -11,6 +11,7 @@ from canter.models.weights import Weights
 
 FORWARD: dict[str, Callable[[Weights, Config], Tensor]] = {
     "llama": llama.forward,
+    "mistral3": llama.forward,
     "smollm3": llama.forward,
     "qwen2": llama.forward,
     "qwen3": llama.forward,

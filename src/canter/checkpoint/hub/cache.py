@@ -1,0 +1,75 @@
+"""The hub's cache, by its documented layout: the library's own lookup imports its whole client."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from canter.checkpoint.files import contents
+from canter.checkpoint.gguf_file import part_names
+from canter.checkpoint.hub.names import TEMPLATE, TOKENIZERS, matching_ggufs
+from canter.checkpoint.safetensors_file import ADAPTER, weight_files
+
+
+class Cache:
+    """One repository's part of it. A snapshot is a folder, named after a commit, of the files fetched from that."""
+
+    def __init__(self, repository: str) -> None:
+        from huggingface_hub import constants
+
+        self.root = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+
+    def find(self, tag: str | None, *, weights: bool) -> Path | None:
+        """A snapshot that has all that the model needs, or the GGUF that `tag` picks."""
+        snapshots = {folder: _files(folder) for folder in self._snapshots()}
+        if tag is None and any(files & {"config.json", *TOKENIZERS} for files in snapshots.values()):
+            return next((folder for folder, files in snapshots.items() if _is_whole(folder, files, weights)), None)
+        ggufs: dict[str, Path] = {}
+        for folder, files in snapshots.items():
+            for name in files:
+                if files.issuperset(part_names(name)):
+                    ggufs.setdefault(name, folder / name)
+        chosen = matching_ggufs(ggufs, tag)
+        return ggufs[chosen[0]] if len(chosen) == 1 else None
+
+    def set_main(self, commit: str) -> None:
+        """The library notes this only for a download that names the branch, whose files may be of several commits."""
+        (self.root / "refs").mkdir(exist_ok=True)
+        (self.root / "refs" / "main").write_text(commit)
+
+    def may_lack_template(self, snapshot: Path) -> bool:
+        """Tools that fetch only *.json and *.safetensors leave the chat template behind."""
+        if any(path.exists() for path in (snapshot / TEMPLATE, self._absence(snapshot, TEMPLATE))):
+            return False
+        for path in (snapshot / "tokenizer_config.json", snapshot / "chat_template.json"):
+            if path.exists():
+                with contents(path) as data:
+                    if data.find(b'"chat_template"') >= 0:
+                        return False
+        return True
+
+    def note_absent(self, snapshot: Path, name: str) -> None:
+        """As the library does, so that nobody asks for this file again."""
+        path = self._absence(snapshot, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+    def _absence(self, snapshot: Path, name: str) -> Path:
+        return self.root / ".no_exist" / snapshot.name / name
+
+    def _snapshots(self) -> list[Path]:
+        """That of the main branch, and then earlier ones, newest first. Those of other branches are other models."""
+        with suppress(OSError):
+            main = self.root / "snapshots" / (self.root / "refs" / "main").read_text().strip()
+            named = {path.read_text().strip() for path in (self.root / "refs").rglob("*") if path.is_file()}
+            earlier = [folder for folder in (self.root / "snapshots").iterdir() if folder.name not in named]
+            return [main, *sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)]
+        return []
+
+
+def _files(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def _is_whole(folder: Path, files: set[str], weights: bool) -> bool:
+    if files.isdisjoint(TOKENIZERS):
+        return False
+    return not weights or ADAPTER in files or files.issuperset(["config.json", *weight_files(folder)])

@@ -1,0 +1,114 @@
+"""Fetching a model. What would be refused is refused before its weights are fetched."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from canter.checkpoint.gguf_file import GgufFile, parse_start, part_names
+from canter.checkpoint.hub.cache import Cache
+from canter.checkpoint.hub.failures import explained
+from canter.checkpoint.hub.names import TEMPLATE, TEXT_FILES, TOKENIZERS, choose_gguf, matching_ggufs
+from canter.checkpoint.safetensors_file import ADAPTER, INDEX, WHOLE, adapter_refusal, weight_files
+from canter.errors import ModelError
+
+# It is shown a folder without its weights, or the headers of a GGUF's parts, and raises if the model cannot run.
+Check = Callable[[Path | Sequence[GgufFile]], None]
+FIRST_HEADER_BYTES = 1 << 16
+
+
+def fetch(repository: str, tag: str | None, check: Check | None, progress: bool) -> Path:
+    """The cached folder, or the GGUF that `tag` picks. With no `check`, a folder need hold only its text files."""
+    cache = Cache(repository)
+    path = cache.find(tag, weights=check is not None)
+    if path is None:
+        with explained(repository):
+            return _download(_Revision(repository, None, progress), tag, check, cache)
+    if path.is_dir() and cache.may_lack_template(path):
+        with suppress(ModelError), explained(repository):  # with no hub, the model still starts
+            _add_text_files(_Revision(repository, path.name, progress), path, cache)
+    return path
+
+
+class _Revision:
+    """One commit of a repository, so that a download never mixes the files of two. By default it is the newest."""
+
+    def __init__(self, repository: str, commit: str | None, progress: bool) -> None:
+        from huggingface_hub import constants, model_info
+
+        # Unlike list_repo_files, this does not retry for half a minute where there is no network.
+        listing = model_info(repository, revision=commit, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        self.repository, self.commit, self.progress = repository, commit or listing.sha, progress
+        self.files = {file.rfilename for file in listing.siblings or ()}
+
+    def get(self, names: Iterable[str]) -> list[Path]:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+        bar: Any = None if self.progress else partial(tqdm, disable=True)
+        return [Path(hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=bar)) for name in names]
+
+    def gguf_header(self, name: str) -> GgufFile:
+        """A header does not state its length, so ever more of the file is read until it parses."""
+        data, size = b"", FIRST_HEADER_BYTES
+        while True:
+            data += self._range(name, len(data), size)
+            if header := parse_start(Path(self.repository, name), data, whole=len(data) < size):
+                return header
+            size *= 4
+
+    def _range(self, name: str, start: int, stop: int) -> bytes:
+        from huggingface_hub import constants, get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.repository, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            hf_raise_for_status(response)
+            skipped = start if response.status_code == 206 else 0  # a mirror may ignore the range
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if skipped + len(data) >= stop:
+                    break
+        return bytes(data[start - skipped : stop - skipped])
+
+
+def _download(revision: _Revision, tag: str | None, check: Check | None, cache: Cache) -> Path:
+    has_safetensors = bool(revision.files & {WHOLE, INDEX})
+    if tag is not None or (matching_ggufs(revision.files, None) and not has_safetensors):
+        names = part_names(choose_gguf(revision.repository, revision.files, tag))
+        if check:
+            check([revision.gguf_header(name) for name in names])
+        path = revision.get(names)[0]
+    else:
+        path = _download_folder(revision, check, cache)
+    if revision.commit:
+        cache.set_main(revision.commit)
+    return path
+
+
+def _download_folder(revision: _Revision, check: Check | None, cache: Cache) -> Path:
+    repository, files = revision.repository, revision.files
+    if check and ADAPTER in files:
+        raise adapter_refusal(repository)
+    if check and not files & {WHOLE, INDEX}:
+        raise ModelError(f"{repository} has neither {WHOLE} nor a GGUF file; Canter never loads pickles")
+    tokenizer = next((name for name in TOKENIZERS if name in files), TOKENIZERS[0])
+    for name in ("config.json", tokenizer) if check else (tokenizer,):
+        if name not in files:
+            raise ModelError(f"{repository} has no {name}; look for a GGUF of this model")
+    folder = revision.get(name for name in ("config.json", *TEXT_FILES, tokenizer) if name in files)[-1].parent
+    _add_text_files(revision, folder, cache)
+    if check:
+        check(folder)
+        revision.get([WHOLE if WHOLE in files else INDEX])
+        revision.get(name for name in weight_files(folder) if name != WHOLE)
+    return folder
+
+
+def _add_text_files(revision: _Revision, snapshot: Path, cache: Cache) -> None:
+    revision.get(name for name in TEXT_FILES if name in revision.files and not (snapshot / name).exists())
+    if TEMPLATE not in revision.files:
+        cache.note_absent(snapshot, TEMPLATE)

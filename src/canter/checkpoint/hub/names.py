@@ -1,0 +1,71 @@
+"""Which of a repository's files a model's name means."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from canter.checkpoint.gguf_file import model_name, part_names
+from canter.errors import ModelError
+
+_SITE = r"(?:https://)?(?:huggingface|hf)\.co/"  # as a browser has it, or a model card's command for Ollama
+HUB_ID = re.compile(rf"(?:{_SITE})?(?P<id>(?P<repository>\w[\w.-]{{,95}}/\w[\w.-]{{,95}})(?::(?P<tag>.+))?)", re.ASCII)
+
+TOKENIZERS = ("tokenizer.json", "tiktoken.model")
+TEMPLATE = "chat_template.jinja"
+# Fetched before the tokenizer, so that a download which got as far as that has them all.
+TEXT_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    TEMPLATE,
+)
+
+_FORMAT_NAME = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)$", re.IGNORECASE)
+_DRAFT = "(?:mtp|dflash|eagle3|dspark)"
+_SIDECAR = re.compile(rf"mmproj|imatrix\.gguf|(?:^|/){_DRAFT}-[^/]*$", re.IGNORECASE)
+_MENTIONS_DRAFT = re.compile(rf"(?:^|[-_./]){_DRAFT}[-_./]", re.IGNORECASE)
+
+
+def choose_gguf(repository: str, files: Collection[str], tag: str | None) -> str:
+    """The first file of the one model that `tag` picks."""
+    chosen = matching_ggufs(files, tag)
+    if len(chosen) == 1:
+        return chosen[0]
+    choices = chosen or matching_ggufs(files, None)
+    if not choices:
+        raise ModelError(f"{repository} has no GGUF files; name it without :{tag}")
+    tags = [_shortest_tag(name, files) for name in choices]
+    problem = "has several GGUF files" if chosen else f"has no GGUF file for {tag}"
+    raise ModelError(f"{repository} {problem}; add one of these, as in {repository}:{tags[0]}: {', '.join(tags)}")
+
+
+def matching_ggufs(files: Collection[str], tag: str | None) -> list[str]:
+    """The models, each by its first file, that have `tag` as their name or as a whole word of it."""
+    firsts = sorted(name for name in files if name.endswith(".gguf") and part_names(name)[0] == name)
+    if tag in firsts:
+        return [tag]
+    models = [name for name in firsts if not _SIDECAR.search(name)]
+    if tag is not None:
+        # An underscore starts a word, except inside the name of a format: K_M is no word of Q4_K_M.
+        word = re.compile(rf"(^|[-./]|(?<![QqKk\d])_){re.escape(tag)}[-./]", re.IGNORECASE)
+        models = [name for name in models if word.search(name)]
+    # Later in a name, "MTP" may mean a draft head, or a model that has one. Beside a plain name it is not the model.
+    models = [name for name in models if not _MENTIONS_DRAFT.search(name)] or models
+    return _without_split_copies(models)
+
+
+def _without_split_copies(models: list[str]) -> list[str]:
+    whole = {PurePosixPath(name).name for name in models}
+    copies = [name for name in models if len(part_names(name)) > 1 and _unsplit(name) in whole]
+    return [name for name in models if name not in copies]
+
+
+def _unsplit(name: str) -> str:
+    return model_name(PurePosixPath(name).name) + ".gguf"
+
+
+def _shortest_tag(name: str, files: Collection[str]) -> str:
+    found = _FORMAT_NAME.search(model_name(name))
+    return found[0] if found and matching_ggufs(files, found[0]) == [name] else name
