@@ -33,7 +33,8 @@ def test_a_bad_field_is_named(http, path, field, value):
         (CHAT, {"messages": [*HI, {"role": "robot", "content": ""}]}, "messages[1].role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not supported"),
         (CHAT, {"modalities": ["text", "audio"]}, "not supported"),
-        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"tools": [{"type": "functoin", "function": {"name": "a"}}]}, "tools[0]: a tool of type"),
+        (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         (CHAT, {"top_logprobs": 3}, "top_logprobs"),
         (CHAT, {"messages": HI * 10_001}, "at most 10000"),
         (CHAT, {"n": 129}, "limit of 128"),
@@ -42,11 +43,18 @@ def test_a_bad_field_is_named(http, path, field, value):
         ("/v1/completions", {"prompt": ["a"] * 129}, "limit of 128"),
         ("/v1/completions", {"best_of": 2}, "best_of"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("/v1/responses", {"tools": [{"type": "local_shell"}]}, "tools[0]: a tool of type 'local_shell'"),
+        ("/v1/responses", {"tools": [{"type": "custom", "name": "a"}] * 2}, "two tools named 'a'"),
+        ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ("/v1/responses", {"input": [*HI, {"type": "function_call", "call_id": "a"}]}, "input[1].name"),
+        ("/v1/responses", {"input": [*HI, {"type": "compaction_trigger"}]}, "compaction_trigger"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "not supported"),
         ("/v1/messages", {"max_tokens": None}, "max_tokens"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not supported"),
-        ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]: a tool of type"),
+        ("/v1/messages", {"messages": [{"role": "user"}]}, "content is required"),
+        ("/v1/messages", {"thread": {"type": "continue"}}, "thread"),
+        ("/api/generate", {"system": "Be brief.", "raw": True}, "system"),
         ("/api/chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "not supported"),
         ("/api/generate", {"options": {"top_p": 7}}, "options.top_p"),
         ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
@@ -69,10 +77,12 @@ def test_harmless_extras_are_ignored(http, path):
 
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_overlong_prompt_has_its_code(http, path, stream):
+def test_an_overlong_prompt_has_the_words_and_code_that_agents_know(http, path, stream):
     reply = http.post(path, content=json.dumps(BODIES[path] | {"stream": stream}).replace("Hi", "Hi" * 4096))
     assert reply.status_code == 400
     assert (reply.json() if path.startswith("/api/") else reply.json()["error"])["code"] == "context_length_exceeded"
+    message = message_of(path, reply.json())
+    assert message.startswith("prompt is too long: ") and message.count("prompt is too long") == 1
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from canter.api.protocol import Chunk
+from canter.api.protocol import Chunk, ToolCallDelta
 from canter.errors import ModelError
 from tests.server.harness import CITY, HI, TEXT_AFTER_CALL, TWO_CALLS, WEATHER, say
 
@@ -39,6 +39,15 @@ def test_text_after_a_call_comes_before_it_streamed_or_not(client, backend):
     for reply in (client.messages.create(**ASK), streamed):
         text, call = reply.content
         assert (text.text, call.input) == ("Looking. Wait.", {"city": "Oslo"})
+
+
+def test_a_call_that_is_cut_off_keeps_its_finished_arguments_streamed_or_not(client, backend):
+    backend.script = [
+        Chunk(tool_calls=[ToolCallDelta(0, "a", "move", '{"from": "a", "to": "/h')], finish_reason="length")
+    ]
+    with client.messages.stream(**ASK) as stream:
+        streamed = stream.get_final_message()
+    assert streamed.content[0].input == client.messages.create(**ASK).content[0].input == {"from": "a"}
 
 
 def test_the_model_is_told_that_a_tool_failed(client, backend):

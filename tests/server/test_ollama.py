@@ -24,10 +24,11 @@ def test_streamed_and_whole_replies_agree(client, backend):
         assert (last.done_reason, last.eval_count, last.eval_duration) == ("stop", 19, 100_000_000)
 
 
-def test_a_call_that_is_cut_off_is_left_out(client, backend):
+def test_a_call_that_is_cut_off_is_text_streamed_or_not(client, backend):
     backend.script = [Chunk(tool_calls=[ToolCallDelta(0, "a", "delete", '{"path": "/h')], finish_reason="length")]
-    reply = client.chat("m", HI)
-    assert (reply.message.tool_calls, reply.done_reason) == (None, "length")
+    for lines in ([client.chat("m", HI)], list(client.chat("m", HI, stream=True))):
+        assert "".join(line.message.content for line in lines) == '{"name": "delete", "arguments": {"path": "/h'
+        assert lines[-1].done_reason == "length" and not any(line.message.tool_calls for line in lines)
 
 
 def test_results_answer_calls_in_order(client, backend):
@@ -41,12 +42,19 @@ def test_results_answer_calls_in_order(client, backend):
 
 
 def test_options_reach_the_backend(client, backend):
-    options = {"num_predict": 5, "temperature": 0, "repeat_penalty": 1.1, "seed": -1, "num_ctx": 8192, "stop": ["x"]}
+    options = {"num_predict": 5, "temperature": 0, "repeat_penalty": 1.1, "seed": 3, "num_ctx": 8192, "stop": ["x"]}
     reply = client.generate("m", "Hi", raw=True, options=options, format=CITY, keep_alive="5m", logprobs=True)
     assert (reply.response, reply.logprobs[0].token) == ("Hello there", "H")
     assert backend.requests[0].input == Completion("Hi")
     assert backend.requests[0].options == Options(
-        max_tokens=5, temperature=0, repetition_penalty=1.1, stop=["x"], json_schema=CITY, logprobs=0
+        max_tokens=5,
+        seed=3,
+        temperature=0,
+        repetition_penalty=1.1,
+        repetition_window=64,
+        stop=["x"],
+        json_schema=CITY,
+        logprobs=0,
     )
 
 

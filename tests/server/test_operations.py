@@ -1,5 +1,7 @@
 """Metrics, the log, the tokenizer's routes and the page's files."""
 
+from dataclasses import replace
+
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -70,6 +72,17 @@ def test_logprobs_may_be_a_count_as_in_python(http, backend, path):
 def test_any_name_finds_the_model(http):
     assert http.get("/v1/models").json()["data"][0]["id"] == "scripted"
     assert http.get("/v1/models/owner/name:Q4_0").json()["context_length"] == 4096
+
+
+def test_a_model_whose_files_name_is_not_unicode_is_listed_and_answers(http, backend):
+    backend.info = replace(Scripted.info, name=b"caf\xe9".decode(errors="surrogateescape"))
+    try:
+        replies = [http.get(path) for path in ("/v1/models", "/api/tags", "/api/ps")]
+        replies += [http.get("/v1/models/any", headers={"anthropic-version": "2023-06-01"}), http.post("/api/show")]
+        replies += [http.post(path, json=body) for path, body in BODIES.items()]
+    finally:
+        del backend.info
+    assert all('"caf?"' in reply.text for reply in replies)
 
 
 @pytest.mark.parametrize(("path", "kind"), [("/", "text/html"), ("/page/main.js", "text/javascript")])

@@ -14,6 +14,8 @@ from canter.errors import CanterError, ContextLengthError, RequestError, Resourc
 
 logger = logging.getLogger("canter.server")
 
+OVERLONG = "context_length_exceeded"
+
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -77,8 +79,7 @@ def explain(error: BaseException, names: Mapping[str, str] | None = None) -> Fai
             return failure
         case RequestError():
             field = error.field and (names or {}).get(error.field, error.field)
-            code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-            return Failure(400, str(error), field, code)
+            return _overlong(error, field) if isinstance(error, ContextLengthError) else Failure(400, str(error), field)
         case UnsupportedError():
             return Failure(400, str(error))
         case ResourceError():
@@ -87,6 +88,14 @@ def explain(error: BaseException, names: Mapping[str, str] | None = None) -> Fai
             return Failure(500, str(error))
     logger.error("a request failed unexpectedly", exc_info=error)
     return Failure(500, "the server failed unexpectedly; its log has the cause")
+
+
+def _overlong(error: ContextLengthError, field: str | None) -> Failure:
+    """Agents shorten their conversation when they find these words, or this code."""
+    words = "prompt is too long: "
+    failure = Failure(400, words + str(error).removeprefix(words), code=OVERLONG)
+    failure.field = field
+    return failure
 
 
 def invalid_body(error: ValidationError, body: Any) -> Failure:

@@ -13,7 +13,7 @@ from canter.server.bodies import Body, Ids, Object, Unsupported
 from canter.server.failures import speaks_anthropic
 from canter.server.routes import JsonRoute, served
 from canter.server.service import Service
-from canter.server.writers import timestamp
+from canter.server.writers import model_name, timestamp
 
 _OTHER_JOBS = ("/v1/embeddings", "/api/embed", "/api/embeddings", "/v1/audio/{job:path}", "/v1/images/{job:path}")
 
@@ -55,7 +55,7 @@ async def detokenize(body: DetokenizeBody, service: Service) -> Response:
 
 
 async def list_models(request: Request) -> Response:
-    name = served(request).backend.info.name
+    name = model_name(served(request).backend.info)
     page = {"has_more": False, "first_id": name, "last_id": name} if speaks_anthropic(request.scope) else {}
     return JSONResponse({"object": "list", "data": [_model(request, name)], **page})
 
@@ -83,7 +83,7 @@ def _model(request: Request, name: str) -> Object:
         return model | {"object": "model", "created": service.started, "owned_by": "canter"}
     return model | {
         "type": "model",
-        "display_name": service.backend.info.name,
+        "display_name": model_name(service.backend.info),
         "created_at": timestamp(service.started),
         "lifecycle": "active",
         "max_input_tokens": context,

@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic_core import from_json, to_json
 
-from canter.api.protocol import Backend, Chunk, ToolCallDelta
+from canter.api.protocol import Backend, Chunk, ModelInfo, ToolCallDelta
 from canter.engine.job import Token
 from canter.server.bodies import Generation, Object
 from canter.server.failures import Failure
@@ -28,7 +28,7 @@ class Writer(ABC):
 
     def __init__(self, backend: Backend, body: Generation) -> None:
         self.backend = backend
-        self.model = body.model or backend.info.name
+        self.model = body.model or model_name(backend.info)
         self.created = int(time.time())
         self.prompts: Sequence[Sequence[int]] = ()  # known by the time of `start` or `whole`
 
@@ -141,8 +141,13 @@ class BlockWriter(Writer):
             yield from self.extended(self.blocks[-1], piece)
 
 
-def encode(value: Object) -> bytes:
+def encode(value: object) -> bytes:
     return to_json(value, inf_nan_mode="null")
+
+
+def model_name(info: ModelInfo) -> str:
+    """It comes from a file's name, which need not be Unicode as JSON must be."""
+    return info.name.encode(errors="replace").decode()
 
 
 def new_id(prefix: str) -> str:
@@ -160,3 +165,12 @@ def parse_arguments(text: str) -> Object | None:
     except ValueError:
         return None
     return arguments if isinstance(arguments, dict) else None
+
+
+def parse_unfinished(text: str, strings: bool = False) -> Object:
+    """The arguments that were finished, and with `strings` also the start of a string that was not."""
+    try:
+        arguments = from_json(text, allow_partial="trailing-strings" if strings else True)
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}

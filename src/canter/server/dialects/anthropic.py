@@ -1,28 +1,31 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, ClassVar, Literal, Self, TypeAlias
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
 from canter.api.protocol import Backend, Chat, Request
 from canter.errors import RequestError
-from canter.server.bodies import Body, Count, Generation, Many, Names, Object, Unsupported
+from canter.server.bodies import Body, ByType, Count, Generation, Many, Names, Object, Unset, Unsupported
 from canter.server.dialects.choices import ResponseFormat
 from canter.server.dialects.conversation import (
     Content,
-    Function,
+    Effort,
     Part,
+    for_model,
     is_unfinished,
-    named_tool,
+    text_part,
     to_content,
     tool_call,
+    with_effort,
 )
+from canter.server.dialects.tools import Function, HostedTool, named_tool
 from canter.server.failures import Failure
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
-from canter.server.writers import Block, BlockWriter, new_id, parse_arguments
+from canter.server.writers import Block, BlockWriter, encode, new_id, parse_unfinished
 
 
 class ThinkingBlock(Body):
@@ -34,7 +37,7 @@ class UseBlock(Body):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: Object
+    input: str | Object = "{}"
 
 
 class ResultBlock(Body):
@@ -48,30 +51,64 @@ class ResultBlock(Body):
         if self.is_error:  # templates have no such flag
             if isinstance(content, str):
                 content = f"Error: {content}"
-            else:
+            elif "text" in content[0]:
                 content[0]["text"] = f"Error: {content[0]['text']}"
+            else:
+                content.insert(0, text_part("Error: "))
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
-def _block_kind(block: Any) -> str:
-    kind = block.get("type") if isinstance(block, dict) else None
-    if kind in ("thinking", "redacted_thinking"):
-        return "ThinkingBlock"
-    return "UseBlock" if kind == "tool_use" else "ResultBlock" if kind == "tool_result" else "Part"
+class ClientTool(Body):
+    type: Literal["custom"] = "custom"
+    name: str = Field(min_length=1)
+    description: str | None = None
+    input_schema: Object
+    input_examples: Many[Object] = Field(default_factory=list)
+    strict: bool | None = None
+
+    def to_tool(self) -> Object:
+        description = self.description
+        if self.input_examples:
+            description = f"{description or ''}\nExamples of input: {encode(self.input_examples).decode()}".lstrip()
+        return Function(
+            name=self.name, description=description, parameters=self.input_schema, strict=self.strict
+        ).to_tool()
 
 
-InputBlock: TypeAlias = Annotated[
-    Annotated[Part, Tag("Part")]
-    | Annotated[ThinkingBlock, Tag("ThinkingBlock")]
-    | Annotated[UseBlock, Tag("UseBlock")]
-    | Annotated[ResultBlock, Tag("ResultBlock")],
-    Discriminator(_block_kind),
-]
+AnyTool: TypeAlias = Annotated[ClientTool | HostedTool, ByType()]
+
+
+class ChangedTool(Body):
+    name: str = ""
+    definition: AnyTool | None = None
+
+
+class ToolChange(Body):
+    """Offers or withdraws a tool from here on."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+
+InputBlock: TypeAlias = Annotated[UseBlock | ResultBlock | ThinkingBlock | ToolChange | Part, ByType()]
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: ResponseFormat = ResponseFormat(type="text")
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[InputBlock]
+    content: str | Many[InputBlock] = ""
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: OutputConfig = OutputConfig()
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "system" and "content" not in self.model_fields_set:  # a system turn may only set the effort
+            raise ValueError("content is required")
+        return self
 
     def to_messages(self) -> list[Object]:
         """Tool results are blocks of a user's turn here, and messages of their own to a template."""
@@ -80,26 +117,15 @@ class Turn(Body):
         results: list[Object] = []
         parts = [block for block in self.content if isinstance(block, Part)]
         message: Object = {"role": self.role, "content": to_content(parts)}
+        if thoughts := [block.thinking for block in self.content if isinstance(block, ThinkingBlock)]:
+            message["reasoning_content"] = "".join(thoughts)
         for block in self.content:
             match block:
-                case ThinkingBlock():
-                    message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
                 case UseBlock():
                     message.setdefault("tool_calls", []).append(tool_call(block.id, block.name, block.input))
                 case ResultBlock():
                     results.append(block.to_message())
         return results if results and not parts else [*results, message]
-
-
-class ClientTool(Body):
-    type: Literal["custom"] = "custom"  # the other types are defined on Anthropic's side
-    name: str = Field(min_length=1)
-    description: str | None = None
-    input_schema: Object
-    strict: bool | None = None
-
-    def to_tool(self) -> Object:
-        return Function(**self.model_dump(), parameters=self.input_schema).to_tool()
 
 
 class ToolChoice(Body):
@@ -110,17 +136,14 @@ class ToolChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-
-
-class OutputConfig(Body):
-    format: ResponseFormat = ResponseFormat(type="text")
+    budget_tokens: Count | None = None
 
 
 class CountBody(Generation):
     messages: Many[Turn] = Field(min_length=1)
     system: Content = ""
     stop_sequences: Many[str] | None = None
-    tools: Many[ClientTool] = Field(default_factory=list)
+    tools: Many[AnyTool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
@@ -129,33 +152,62 @@ class CountBody(Generation):
     names: ClassVar[Names] = {"json_schema": "output_config.format", "prompt": "messages", "stop": "stop_sequences"}
     unsupported: ClassVar[Unsupported] = {
         **Generation.unsupported,
-        "container": (),
-        "mcp_servers": (),
+        "compaction": (),
         "n": (1,),
         "response_format": (),
+        "thread": (),
     }
 
     def to_request(self) -> Request:
-        messages: list[Object] = [{"role": "system", "content": to_content(self.system)}] if self.system else []
-        messages += [message for turn in self.messages for message in turn.to_messages()]
+        messages = self._messages()
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise RequestError("a tool_choice of type tool needs a name", "tool_choice")
+        reasoning, template_kwargs = self.thinking.type != "disabled", self.chat_template_kwargs
+        configs = [self.output_config, *(turn.output_config for turn in self.messages)]
+        efforts = [config.effort for config in configs if config.effort]
+        if reasoning and efforts:
+            _, template_kwargs = with_effort(efforts[-1], template_kwargs)
         chat = Chat(
             messages,
-            [tool.to_tool() for tool in self.tools],
+            self._tools(),
             named_tool(choice.name) if choice.type == "tool" else "required" if choice.type == "any" else choice.type,
             not choice.disable_parallel_tool_use,
-            self.thinking.type != "disabled",
+            reasoning,
             is_unfinished(messages),
-            self.chat_template_kwargs,
+            template_kwargs,
         )
         schema = (self.output_format or self.output_config.format).to_schema()
-        return Request(chat, self.to_options(stop=self.stop_sequences, json_schema=schema))
+        budget = self.thinking.budget_tokens
+        return Request(
+            for_model(chat), self.to_options(stop=self.stop_sequences, json_schema=schema, reasoning_budget=budget)
+        )
+
+    def _messages(self) -> list[Object]:
+        last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        shown = [turn for index, turn in enumerate(self.messages) if turn.clear_at == "never" or index >= last_user]
+        messages: list[Object] = [{"role": "system", "content": to_content(self.system)}]
+        messages += [message for turn in shown for message in turn.to_messages()]
+        return [message for message in messages if message["content"] or message["role"] != "system"]
+
+    def _tools(self) -> list[Object]:
+        """Deferred tools are offered too, since the search that would find them may be a hosted one."""
+        defined: dict[str, ClientTool] = {}
+        offered: dict[str, bool] = {}
+        blocks = (block for turn in self.messages if not isinstance(turn.content, str) for block in turn.content)
+        for change in (block for block in blocks if isinstance(block, ToolChange)):
+            name = change.tool.name
+            if isinstance(tool := change.tool.definition, ClientTool):
+                name, defined[tool.name] = tool.name, tool
+            offered[name] = change.type == "tool_addition"
+        declared = [tool for tool in self.tools if isinstance(tool, ClientTool) and tool.name not in defined]
+        return [tool.to_tool() for tool in (*declared, *defined.values()) if offered.get(tool.name, True)]
 
 
 class MessageBody(CountBody):
-    max_tokens: Count  # 0 only fills the prefix cache
+    max_tokens: Annotated[Count | None, BeforeValidator(lambda count: None if count == -1 else count)]  # 0 only caches
+
+    unset: ClassVar[Unset] = {**CountBody.unset, "max_tokens": ()}  # it is required here
 
 
 _DELTAS = {
@@ -201,7 +253,7 @@ class MessageWriter(BlockWriter):
         last = self.last
         reason: str | None = None
         if last.finish_reason == "length" and last.usage:
-            filled = last.usage.completion_tokens < self._max_tokens
+            filled = self._max_tokens is None or last.usage.completion_tokens < self._max_tokens
             reason = "model_context_window_exceeded" if filled else "max_tokens"
         elif last.finish_reason == "tool_calls":
             reason = "tool_use"
@@ -222,7 +274,7 @@ class MessageWriter(BlockWriter):
 
 def _content(block: Block) -> Object:
     if call := block.call:
-        return {"type": "tool_use", "id": call.id, "name": call.name, "input": parse_arguments(block.text) or {}}
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": parse_unfinished(block.text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}

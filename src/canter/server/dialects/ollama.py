@@ -3,15 +3,35 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
 from canter.api.protocol import Backend, Chat, Chunk, Completion, ModelInfo, Options, Request, ToolCallDelta
 from canter.api.results import merge
-from canter.server.bodies import Body, Generation, Many, Names, Object, Sampling, Scoring, Unsupported
-from canter.server.dialects.conversation import Effort, FunctionTool, is_unfinished, tool_call, with_effort
+from canter.errors import RequestError
+from canter.server.bodies import (
+    USUAL_WINDOW,
+    Body,
+    ByType,
+    Generation,
+    Many,
+    Names,
+    Object,
+    Sampling,
+    Scoring,
+    Unsupported,
+)
+from canter.server.dialects.conversation import (
+    Effort,
+    for_model,
+    is_unfinished,
+    tool_call,
+    with_effort,
+    with_media,
+)
+from canter.server.dialects.tools import FunctionTool, HostedTool
 from canter.server.failures import Failure
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
@@ -32,9 +52,11 @@ class OllamaBody(Generation, Scoring):
     names: ClassVar[Names] = {"json_schema": "format"}
     unsupported: ClassVar[Unsupported] = {
         **Generation.unsupported,
+        "_debug_render_only": (False,),
         "context": (),
         "images": (),
         "n": (1,),
+        "response_format": (),
         "template": (),
     }
 
@@ -42,30 +64,31 @@ class OllamaBody(Generation, Scoring):
         own = self.options.model_dump(exclude_unset=True, exclude={"num_predict"})
         if self.options.num_predict >= 0:
             own["max_tokens"] = self.options.num_predict
-        if self.options.seed == -1:  # Ollama's way to ask for a random one
-            del own["seed"]
+        if own.keys() & {"presence_penalty", "frequency_penalty"} and self.repetition_window is None:
+            own.setdefault("repetition_window", USUAL_WINDOW)  # Ollama's window covers these too
         if self.format != "":
             own["json_schema"] = {"type": "object"} if self.format == "json" else self.format
         return self.to_options(**own, logprobs=self.alternatives())
 
-    def to_chat(self, messages: Sequence[Object], tools: Sequence[FunctionTool] = ()) -> Chat:
+    def to_chat(self, messages: Sequence[Object], tools: Sequence[FunctionTool | HostedTool] = ()) -> Chat:
         reasoning, template_kwargs = (
             (self.think, self.chat_template_kwargs)
             if isinstance(self.think, bool)
             else with_effort(self.think, self.chat_template_kwargs)
         )
-        return Chat(
+        chat = Chat(
             messages,
-            [tool.function.to_tool() for tool in tools],
+            [tool.function.to_tool() for tool in tools if isinstance(tool, FunctionTool)],
             reasoning=reasoning,
             continue_final_message=is_unfinished(messages),
             chat_template_kwargs=template_kwargs,
         )
+        return for_model(chat)
 
 
 class OllamaFunction(Body):
     name: str
-    arguments: Object = Field(default_factory=dict)
+    arguments: str | Object = Field(default_factory=dict)
 
 
 class OllamaCall(Body):
@@ -73,20 +96,23 @@ class OllamaCall(Body):
     function: OllamaFunction
 
 
+def _lowered(role: Any) -> Any:
+    return role.lower() if isinstance(role, str) else role
+
+
 class OllamaMessage(Body):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lowered)]
     content: str = ""
+    images: Many[Any] = Field(default_factory=list)
     thinking: str = ""
     tool_calls: Many[OllamaCall] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
 
-    unsupported: ClassVar[Unsupported] = {"images": ()}
-
 
 class OllamaChatBody(OllamaBody):
     messages: Many[OllamaMessage] = Field(default_factory=list)
-    tools: Many[FunctionTool] = Field(default_factory=list)
+    tools: Many[Annotated[FunctionTool | HostedTool, ByType()]] = Field(default_factory=list)
 
     names: ClassVar[Names] = {**OllamaBody.names, "prompt": "messages"}
     unsupported: ClassVar[Unsupported] = {**OllamaBody.unsupported, "tool_choice": ("auto",)}
@@ -97,7 +123,7 @@ class OllamaChatBody(OllamaBody):
         unanswered: deque[str] = deque()
         count = 0
         for turn in self.messages:
-            message: Object = {"role": turn.role, "content": turn.content}
+            message: Object = {"role": turn.role, "content": with_media(turn.content, image=turn.images)}
             if turn.thinking:
                 message["reasoning_content"] = turn.thinking
             if turn.tool_calls:
@@ -122,6 +148,8 @@ class GenerateBody(OllamaBody):
     raw: bool = False
 
     def to_input(self, info: ModelInfo) -> Completion | Chat:
+        if self.system and (self.raw or self.suffix):
+            raise RequestError("system cannot be used with raw or suffix, which skip the template", "system")
         if self.raw or self.suffix or (info.chat_template is None and not self.system):
             return Completion(self.prompt, self.suffix or None)
         system = [{"role": "system", "content": self.system}] if self.system else []
@@ -166,12 +194,16 @@ class OllamaWriter(Writer):
         thinking = {"thinking": chunk.reasoning} if chunk.reasoning else {}
         if isinstance(self._body, GenerateBody):
             return line | {"response": chunk.text} | thinking
-        calls = [
-            {"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": arguments}}
-            for call in deltas
-            if (arguments := parse_arguments(call.arguments)) is not None
-        ]
-        message = {"role": "assistant", "content": chunk.text} | thinking
+        calls, text = [], chunk.text
+        for call in deltas:
+            if (arguments := parse_arguments(call.arguments)) is None:
+                # Arguments are an object here, and a client would run a call that had lost some of them.
+                text += f'{{"name": {encode(call.name).decode()}, "arguments": {call.arguments}'
+            else:
+                calls.append(
+                    {"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": arguments}}
+                )
+        message = {"role": "assistant", "content": text} | thinking
         return line | {"message": message | {"tool_calls": calls} if calls else message}
 
     def _ending(self, chunk: Chunk) -> Object:

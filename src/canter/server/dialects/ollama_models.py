@@ -11,9 +11,10 @@ from canter.api.protocol import ModelInfo
 from canter.server.bodies import Object
 from canter.server.routes import served
 from canter.server.service import Service
-from canter.server.writers import timestamp
+from canter.server.writers import model_name, timestamp
 
-_API_VERSION = "0.12.11"  # clients switch features on by Ollama's version, so Canter's own would turn them off
+# Clients switch features on by Ollama's version, so Canter's own would turn them off. This one has `/v1/responses`.
+_API_VERSION = "0.13.4"
 
 
 async def tags(request: Request) -> Response:
@@ -36,7 +37,7 @@ async def show(request: Request) -> Response:
     }
     facts = {
         "general.architecture": info.architecture,
-        "general.basename": info.name,
+        "general.basename": model_name(info),
         "general.parameter_count": info.parameters,
         f"{info.architecture}.context_length": info.context,
         f"{info.architecture}.vocab_size": info.vocabulary,
@@ -61,8 +62,8 @@ async def api_version(request: Request) -> Response:
 def _listing(service: Service) -> Object:
     info = service.backend.info
     return {
-        "name": info.name,
-        "model": info.name,
+        "name": model_name(info),
+        "model": model_name(info),
         "modified_at": timestamp(service.started),
         "size": info.weight_bytes,
         "digest": hashlib.sha256(repr(info).encode()).hexdigest(),  # clients only tell models apart by it

@@ -2,75 +2,24 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from starlette.responses import Response
 
 from canter.api.protocol import Backend, Chat, Chunk, Request
+from canter.errors import RequestError
 from canter.server.bodies import Body, Generation, Many, Names, Object, Positive, Scoring, Unsupported
 from canter.server.dialects.choices import ResponseFormat
-from canter.server.dialects.conversation import (
-    Content,
-    Effort,
-    Function,
-    Part,
-    named_tool,
-    to_content,
-    tool_call,
-    with_effort,
-)
+from canter.server.dialects.conversation import ReasoningSettings, for_model, with_effort
+from canter.server.dialects.responses_items import Item, MessageItem, added_tools, to_messages
+from canter.server.dialects.responses_tools import ResponseTool, Toolbox, ToolChoice
+from canter.server.dialects.tools import HostedTool, custom_input
 from canter.server.failures import Failure
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
-from canter.server.writers import Block, BlockWriter, new_id
-
-
-class MessageItem(Body):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(Body):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-class ResultItem(Body):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content
-
-
-class ReasoningItem(Body):
-    type: Literal["reasoning"]
-    content: Many[Part] = Field(default_factory=list)
-
-
-def _typed(item: Any) -> Any:
-    return {"type": "message"} | item if isinstance(item, dict) else item
-
-
-Item: TypeAlias = Annotated[
-    MessageItem | CallItem | ResultItem | ReasoningItem, Field(discriminator="type"), BeforeValidator(_typed)
-]
-
-
-class _ToolKind(Body):
-    type: Literal["function"]  # the other types run on OpenAI's side
-
-
-class ResponseTool(Function, _ToolKind):
-    """A last base's fields are checked first, so a tool of another kind is refused for its type."""
-
-
-class AllowedChoice(Body):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Many[ResponseTool]
+from canter.server.writers import Block, BlockWriter, new_id, parse_unfinished
 
 
 class TextFormat(ResponseFormat):
@@ -80,19 +29,13 @@ class TextFormat(ResponseFormat):
 class TextSettings(Body):
     format: TextFormat = TextFormat(type="text")
 
-    unsupported: ClassVar[Unsupported] = {"verbosity": ("medium",)}
-
-
-class ReasoningSettings(Body):
-    effort: Effort | None = None
-
 
 class ResponseBody(Generation, Scoring):
     input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: Many[ResponseTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | ResponseTool | AllowedChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
@@ -115,47 +58,25 @@ class ResponseBody(Generation, Scoring):
         asked = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs if asked else super().alternatives()
 
+    @property
+    def items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools, added_tools(self.items))
+
     def to_request(self) -> Request:
-        functions, choice = self.tools, self.tool_choice
-        if isinstance(choice, AllowedChoice):
-            allowed = {tool.name for tool in choice.tools}
-            functions, choice = [each for each in functions if each.name in allowed], choice.mode
+        if self.items[-1].type == "compaction_trigger":
+            raise RequestError("input ends with a compaction_trigger, which is not supported", "input")
+        messages: list[Object] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += to_messages(self.items, self.toolbox)
+        tools, choice = self.toolbox.choose(self.tool_choice)
         reasoning, template_kwargs = with_effort(self.reasoning.effort, self.chat_template_kwargs)
-        chat = Chat(
-            self._messages(),
-            [function.to_tool() for function in functions],
-            choice if isinstance(choice, str) else named_tool(choice.name),
-            self.parallel_tool_calls,
-            reasoning,
-            chat_template_kwargs=template_kwargs,
-        )
+        chat = Chat(messages, tools, choice, self.parallel_tool_calls, reasoning, chat_template_kwargs=template_kwargs)
         schema = self.text.format.to_schema()
         options = self.to_options(max_tokens=self.max_output_tokens, logprobs=self.alternatives(), json_schema=schema)
-        return Request(chat, options)
-
-    def _messages(self) -> list[Object]:
-        messages: list[Object] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-
-        def turn(continues: bool) -> Object:
-            """Reasoning, text and calls are items of their own here, and one message to a template."""
-            if not (messages and messages[-1]["role"] == "assistant" and (continues or not messages[-1]["content"])):
-                messages.append({"role": "assistant", "content": ""})
-            return messages[-1]
-
-        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            match item:
-                case MessageItem(role="assistant"):
-                    turn(continues=False)["content"] = to_content(item.content)
-                case MessageItem():
-                    messages.append({"role": item.role, "content": to_content(item.content)})
-                case ReasoningItem(content=[_, *_]):
-                    turn(continues=False)["reasoning_content"] = "".join(part.text or "" for part in item.content)
-                case CallItem():
-                    calls = turn(continues=True).setdefault("tool_calls", [])
-                    calls.append(tool_call(item.call_id, item.name, item.arguments))
-                case ResultItem():
-                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": to_content(item.output)})
-        return messages
+        return Request(for_model(chat, "input"), options)
 
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -188,6 +109,8 @@ class ResponseWriter(BlockWriter):
             yield self._event("content_part.added", **self._place(block), part=self._part(block))
 
     def extended(self, block: Block, piece: str) -> Iterator[Object]:
+        if block.call and self._tool_type(block) != "function":
+            return  # its input is known once all its arguments are
         fields = self._place(block)
         if block.kind == "text":
             fields["logprobs"] = self._give_logprobs(block)
@@ -196,7 +119,12 @@ class ResponseWriter(BlockWriter):
     def closed(self, block: Block) -> Iterator[Object]:
         done, place = f"{_EVENTS[block.kind]}.done", self._place(block)
         if block.call:
-            yield self._event(done, **place, name=block.call.name, arguments=block.text)
+            match self._call(block):
+                case {"type": "function_call", "name": name}:
+                    yield self._event(done, **place, name=name, arguments=block.text)
+                case {"type": "custom_tool_call", "input": text}:
+                    yield self._event("custom_tool_call_input.delta", **place, delta=text)
+                    yield self._event("custom_tool_call_input.done", **place, input=text)
         else:
             if block.kind == "text":
                 self._give_logprobs(block)
@@ -210,9 +138,13 @@ class ResponseWriter(BlockWriter):
         return [self._event(reply["status"], response=reply)]
 
     def fail(self, failure: Failure) -> Iterable[Object]:
-        code = "invalid_prompt" if failure.status_code == 400 else "server_error"
+        code = (failure.code or "invalid_prompt") if failure.status_code == 400 else "server_error"
         reply = self.reply() | {"status": "failed", "error": {"code": code, "message": failure.detail}}
         return [self._event("failed", response=reply)]
+
+    def keep_alive(self) -> bytes:
+        """Codex does not count a comment as a sign of life."""
+        return self.frame(self._event("in_progress", response=self.reply() | {"output": []}))
 
     def reply(self) -> Object:
         body, ending = self._body, self.last.finish_reason
@@ -228,7 +160,7 @@ class ResponseWriter(BlockWriter):
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
             "output": [self._item(block) for block in self.blocks],
-            "tools": [tool.model_dump() for tool in body.tools],
+            "tools": [_echo(tool) for tool in body.tools if not isinstance(tool, HostedTool)],
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "text": {"format": text_format.model_dump(by_alias=True, exclude_none=True, exclude_unset=True)},
             "reasoning": {"effort": body.reasoning.effort},
@@ -269,14 +201,41 @@ class ResponseWriter(BlockWriter):
         logprobs = self._logprobs.get(block.index, [])
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
+    def _tool_type(self, block: Block) -> str:
+        offer = block.call and self._body.toolbox.offers.get(block.call.name or "")
+        return offer.tool.type if offer else "function"
+
+    def _call(self, block: Block) -> Object:
+        """A call as the client offered its tool."""
+        assert block.call and block.call.name
+        offer = self._body.toolbox.offers.get(block.call.name)
+        namespace, name = offer.address if offer else (None, block.call.name)
+        call = {"call_id": block.call.id, "name": name} | ({"namespace": namespace} if namespace else {})
+        match self._tool_type(block):
+            case "custom":
+                return call | {"type": "custom_tool_call", "input": custom_input(block.text)}
+            case "tool_search":
+                return call | {
+                    "type": "tool_search_call",
+                    "execution": "client",
+                    "arguments": parse_unfinished(block.text),
+                }
+        return call | {"type": "function_call", "arguments": block.text}
+
     def _item(self, block: Block) -> Object:
         cut_off = block is self.blocks[-1] and self.last.finish_reason == "length"
         item: Object = {"id": self._item_id(block), "status": "incomplete" if cut_off else "completed"}
-        if call := block.call:
-            return item | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
+        if block.call:
+            return item | self._call(block)
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
+
+
+def _echo(tool: ResponseTool) -> Object:
+    """As it was sent, but that a function in a reply must have these two fields."""
+    required = {"parameters": None, "strict": None} if tool.type == "function" else {}
+    return required | tool.model_dump(exclude_unset=True)
 
 
 async def responses(body: ResponseBody, service: Service) -> Response:
