@@ -81,11 +81,11 @@ def test_every_required_call_parses_and_fits_its_schema(format, written, paralle
 @each_format
 def test_a_rule_that_cannot_be_enforced_fails_a_strict_tool_and_is_logged_for_another(format, written, caplog):
     def use(strict):
-        properties = {"tags": {"type": "array", "uniqueItems": True}}
+        properties = {"tags": {"type": "array", "contains": {"type": "null"}}}
         return ToolUse(format, Function.all_of([tool("f", properties, strict=strict)]), required=True)
 
-    with pytest.raises(RequestError, match="uniqueItems") as refusal:
+    with pytest.raises(RequestError, match="contains") as refusal:
         compiled(tools=use(strict=True))
     assert refusal.value.field == "tools"
     compiled(tools=use(strict=False))
-    assert "uniqueItems" in caplog.text
+    assert "contains" in caplog.text

@@ -135,7 +135,7 @@ def test_regex_lark_and_gbnf(field, value, reasoning):
 @pytest.mark.parametrize(
     ("field", "value", "named"),
     [
-        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"type": "array", "contains": {"type": "null"}}, "contains"),
         ("json_schema", {"properties": {"a": {"not": {"type": "null"}}}}, "not"),
         ("json_schema", {"if": {"type": "null"}, "then": False, "x-guidance": {"lenient": True}}, "if"),
         ("json_schema", {"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),

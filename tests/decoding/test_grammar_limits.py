@@ -3,9 +3,9 @@
 import pytest
 from llguidance import gbnf_to_lark
 
-from canter.decoding import grammar_limits
-from canter.decoding.grammar_limits import check_cost
-from canter.decoding.grammar_steps import steps
+from canter.decoding.grammar import limits
+from canter.decoding.grammar.limits import check_cost
+from canter.decoding.grammar.steps import steps
 from canter.text.schema import json_value
 
 RUN = "[a-f]?" * 10_000
@@ -56,12 +56,12 @@ ORDINARY = {
 
 @pytest.mark.parametrize("lark", COSTLY.values(), ids=COSTLY)
 def test_costly_shapes_are_over_the_limit(lark):
-    assert steps(lark) > grammar_limits._MAX_STEPS
+    assert steps(lark) > limits._MAX_STEPS
 
 
 @pytest.mark.parametrize("lark", ORDINARY.values(), ids=ORDINARY)
 def test_large_ordinary_shapes_are_within_the_limit(lark):
-    assert steps(lark) <= grammar_limits._MAX_STEPS
+    assert steps(lark) <= limits._MAX_STEPS
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,6 @@ def test_a_short_grammar_cannot_double_its_way_to_a_long_run(optional):
 
 
 def test_compiling_is_stopped_at_its_time_limit(monkeypatch):
-    monkeypatch.setattr(grammar_limits, "_MAX_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "_MAX_SECONDS", 0.1)
     with pytest.raises(ValueError, match=r"limit of 0\.1 seconds"):
         check_cost(["start: " + json_value({"patternProperties": {f"^p{i}$": {} for i in range(1_000)}})])
