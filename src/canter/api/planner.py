@@ -11,6 +11,7 @@ from canter.api.options import MAX_SAMPLES, integer, salt_from, sampling_from, s
 from canter.api.protocol import Chat, Completion, Options, Request
 from canter.api.running import Order
 from canter.checkpoint import Generation
+from canter.decoding.budget import ReasoningBudget
 from canter.decoding.grammar import Grammars
 from canter.decoding.settings import Constraint
 from canter.engine.job import Listener
@@ -82,10 +83,12 @@ class Planner:
         return order
 
     def constraint(self, order: Order) -> Callable[[], Constraint] | None:
-        """Compile the order's grammar, if it needs one, into a maker of each sample's constraint."""
-        return (
-            self._grammars.compile(order.answer_format, *order.rule).copy if order.answer_format.needs_grammar else None
-        )
+        """A maker of each sample's constraint, if the order needs one. Compiling a new grammar may take seconds."""
+        answer_format, budget = order.answer_format, order.reasoning_budget
+        start = self._grammars.compile(answer_format, *order.rule) if answer_format.needs_grammar else None
+        if budget is not None and answer_format.reasoning:
+            start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
+        return start.copy if start else None
 
     def pieces(self, order: Order) -> Pieces:
         return self._pieces.showing(order.answer_format.stops)
@@ -93,11 +96,9 @@ class Planner:
     def render(self, given: Chat | Completion, limit: int) -> tuple[list[int], AnswerFormat]:
         """The prompt, and what may follow it. Text that is far beyond `limit` tokens is refused."""
         try:
-            return (
-                self._chat(given, limit)
-                if isinstance(given, Chat)
-                else (self._completion(given, limit), AnswerFormat())
-            )
+            if isinstance(given, Chat):
+                return self._chat(given, limit)
+            return self._completion(given, limit), AnswerFormat()
         except ContextLengthError as error:
             message = f"{error}; the context is {self._limits.context} tokens"
             raise ContextLengthError(message, "messages" if isinstance(given, Chat) else "prompt") from None
