@@ -8,10 +8,9 @@ import numpy as np
 from common import add_llama_cpp, llama_cpp_version, parser, print_setting, print_table, run, times
 
 import canter
-from canter.checkpoint import open_checkpoint
 from canter.cli.perplexity import windows
 from canter.graph import reference
-from canter.models import trace
+from canter.models import open_model, trace
 
 FLOOR = -16  # llama-perplexity saves no logprob below this, so both engines' sums stop there, as its own does
 
@@ -40,7 +39,7 @@ def llama_cpp_logprobs(model, given, chunks):
 
 def measure(model, given):
     """For each engine, its mean KL and how often its top token is the reference's."""
-    graph = trace(open_checkpoint(model), given.context)
+    graph = trace(open_model(model), given.context)
     scored = slice(given.context // 2, -1)
     with canter.load(model, threads=given.threads, context=given.context) as llm:
         with given.text.open(encoding="utf-8") as text:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from canter.checkpoint import open_checkpoint
 from canter.errors import ModelError
+from canter.models import open_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,7 +36,7 @@ def code_cache(tmp_path_factory):
 
 def fetched(hub_id):
     try:
-        open_checkpoint(hub_id)
+        open_model(hub_id)
     except ModelError as error:
         if "cannot reach" not in str(error):
             raise

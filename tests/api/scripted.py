@@ -4,7 +4,7 @@ import threading
 
 from canter.api.llm import LLM
 from canter.api.planner import Planner
-from canter.checkpoint import Generation
+from canter.checkpoint import GenerationConfig
 from canter.engine.job import Token, Usage
 from canter.engine.limits import Limits
 from canter.text.template import ChatTemplate
@@ -84,7 +84,7 @@ def scripted(*steps, template=CHATML, paced=False, defaults=None, tokenizer=None
     steps = [tokenizer.encode(step) if isinstance(step, str) else step for step in steps]
     engine = ScriptedEngine(steps, len(tokenizer), paced)
     template = template and ChatTemplate(template, tokenizer)
-    return LLM(engine, Planner(engine, tokenizer, template, defaults or Generation()), None)
+    return LLM(engine, Planner(engine, tokenizer, template, defaults or GenerationConfig()), None)
 
 
 def one_by_one(text):

@@ -10,7 +10,7 @@ import canter
 from canter.api.options import OptionKeywords
 from canter.api.protocol import Completion, Options, Request
 from canter.api.running import results
-from canter.checkpoint import Generation
+from canter.checkpoint import GenerationConfig
 from tests.api.scripted import HI, scripted
 from tests.api.toys import TOOLS, tool
 
@@ -31,7 +31,7 @@ def test_the_keywords_are_the_options():
 
 
 def test_unset_options_take_the_models_defaults():
-    defaults = Generation(temperature=0.6, top_k=20, top_p=0.95, repetition_penalty=1.1, end_tokens=(7,))
+    defaults = GenerationConfig(temperature=0.6, top_k=20, top_p=0.95, repetition_penalty=1.1, end_tokens=(7,))
     job = job_for(defaults, top_k=-1, min_p=np.float32(0.5))
     sampling = job.sampling
     assert (sampling.temperature, sampling.top_p, sampling.repetition_penalty) == (0.6, 0.95, 1.1)

@@ -53,3 +53,14 @@ def edited_gguf(tmp_path, name="llama", changes=None, without=(), extra=None, qu
         elif key not in without:
             tensors[key] = weight.read().reshape(*weight.shape[:-1], -1), weight.format.name
     return write_gguf(tmp_path / "edited.gguf", metadata, tensors | (extra or {}), **options)
+
+
+def renamed_gguf(tmp_path, name, tensor=str, key=str, changes=None, extra=None):
+    """`tensor` and `key` give the new name for an old one."""
+    file = read_gguf(GGUFS[name])
+    metadata = {key(old): value for old, value in file.metadata.items()} | (changes or {})
+    tensors = {
+        tensor(old): (weight.read().reshape(*weight.shape[:-1], -1), weight.format.name)
+        for old, weight in file.weights().items()
+    }
+    return write_gguf(tmp_path / "renamed.gguf", metadata, tensors | (extra or {}))

@@ -6,10 +6,9 @@ import random
 
 import pytest
 
-from canter.checkpoint import open_checkpoint
 from canter.checkpoint.gguf_file import read_gguf
 from canter.errors import CanterError, ModelError
-from canter.models import trace
+from canter.models import open_model, trace
 from tests.checkpoint.editing import edit_header, edited_folder, edited_gguf
 from tests.tiny import GGUFS, MODELS
 
@@ -20,9 +19,9 @@ ODD_VALUES = [None, True, 0, -1, 1, 3, 2**31 - 1, 10**400, 0.5, 1e-300, 1e30, fl
 
 def refused(model):
     with contextlib.suppress(CanterError):
-        checkpoint = open_checkpoint(model)
-        trace(checkpoint, checkpoint.config.context)
-        for weight in checkpoint.weights.values():
+        opened = open_model(model)
+        trace(opened, opened.config.context)
+        for weight in opened.weights.values():
             assert weight.read().shape == (weight.rows, weight.nbytes // weight.rows)
         return False
     return True
@@ -53,12 +52,12 @@ def test_a_failed_download_is_recognised(tmp_path, file, damage, message):
     path = edited_folder(tmp_path) / file
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ModelError, match=message):
-        open_checkpoint(path if file == "model.gguf" else path.parent)
+        open_model(path if file == "model.gguf" else path.parent)
 
 
 def test_a_file_cut_after_opening_is_an_error(tmp_path):
     path = edited_folder(tmp_path) / "model.gguf"
-    weight = open_checkpoint(path).weights["blk.1.ffn_up.weight"]
+    weight = open_model(path).weights["blk.1.ffn_up.weight"]
     path.write_bytes(b"GGUF")
     with pytest.raises(ModelError, match="cut off"):
         weight.read()
@@ -77,7 +76,7 @@ def test_a_file_cut_after_opening_is_an_error(tmp_path):
 def test_a_setting_past_its_limit_is_named(tmp_path, edit, name, key, value):
     changes = {key: value} if edit is edited_folder else {"changes": {key: value}}
     with pytest.raises(ModelError, match=f"{key} in .* (must be|has more than)"):
-        open_checkpoint(edit(tmp_path, name, **changes))
+        open_model(edit(tmp_path, name, **changes))
 
 
 @pytest.mark.parametrize("changes", [{"rope_pattern": False}, {"sliding_window": 8}, {"head_count_kv": 0}])

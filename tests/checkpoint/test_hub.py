@@ -18,9 +18,10 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
-from canter.checkpoint import open_checkpoint, open_text
+from canter.checkpoint import open_text
 from canter.checkpoint.hub.names import matching_ggufs
 from canter.errors import ModelError, UnsupportedError
+from canter.models import open_model
 from tests.checkpoint.editing import edited_gguf
 from tests.tiny import GGUFS, MODELS
 
@@ -102,8 +103,8 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_only_the_needed_files_are_fetched(hub, capfd):
-    checkpoint = open_checkpoint("a/sharded")
-    assert (checkpoint.name, checkpoint.config) == ("a/sharded", open_checkpoint(MODELS["mistral"]).config)
+    opened = open_model("a/sharded")
+    assert (opened.name, opened.config) == ("a/sharded", open_model(MODELS["mistral"]).config)
     weights = {path.name for path in MODELS["mistral"].glob("model*")}
     assert hub.fetched == weights | {"config.json", "tokenizer.json", "tokenizer_config.json"}
     assert capfd.readouterr() == ("", "")
@@ -111,22 +112,22 @@ def test_only_the_needed_files_are_fetched(hub, capfd):
 
 def test_progress_goes_to_standard_error(hub, capfd, monkeypatch):
     monkeypatch.setenv("TQDM_POSITION", "-1")  # draw it though this is no terminal
-    open_checkpoint("a/one", progress=True)
+    open_model("a/one", progress=True)
     output, errors = capfd.readouterr()
     assert output == "" and "tiny.gguf" in errors and "100%" in errors
 
 
 @pytest.mark.parametrize("model", ["a/sharded", "a/many:Q4_K_M", "a/one"])
 def test_a_cached_model_makes_no_request(hub, model):
-    first = open_checkpoint(model)
+    first = open_model(model)
     hub.requests.clear()
-    assert open_checkpoint(model).config == first.config
+    assert open_model(model).config == first.config
     assert hub.requests == []
 
 
 def test_a_cached_model_does_not_import_the_client(hub):
-    open_checkpoint("a/sharded")
-    code = "import sys, canter.checkpoint as c; c.open_checkpoint('a/sharded'); print(*sys.modules)"
+    open_model("a/sharded")
+    code = "import sys, canter.models as m; m.open_model('a/sharded'); print(*sys.modules)"
     environment = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
     modules = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
     assert not {"huggingface_hub.file_download", "gguf"} & set(modules)
@@ -135,10 +136,10 @@ def test_a_cached_model_does_not_import_the_client(hub):
 def test_text_fetches_no_weights_and_an_unfinished_download_goes_on(hub):
     folder = open_text("a/sharded").folder
     assert not any(name.startswith("model") for name in hub.fetched)
-    open_checkpoint("a/sharded")
+    open_model("a/sharded")
     shard = sorted(folder.glob("*.safetensors"))[-1]
     shard.unlink()
-    open_checkpoint("a/sharded")
+    open_model("a/sharded")
     assert shard.exists()
 
 
@@ -146,26 +147,26 @@ def test_a_transfer_that_breaks_is_one_message_and_the_next_try_works(hub, monke
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
     hub.cut_at = 1000
     with pytest.raises(ModelError, match="a/one"):
-        open_checkpoint("a/one")
+        open_model("a/one")
     hub.cut_at = None
-    assert open_checkpoint("a/one").config == open_checkpoint(GGUFS["llama"]).config
+    assert open_model("a/one").config == open_model(GGUFS["llama"]).config
 
 
 @pytest.mark.parametrize("error", [RuntimeError("CAS service error"), OSError(errno.ENOSPC, "No space left")])
 def test_a_failure_of_the_transport_or_the_disk_is_named(hub, monkeypatch, error):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=error))
     with pytest.raises(ModelError, match=f"cannot download a/one to .*{error.args[-1]}"):
-        open_checkpoint("a/one")
+        open_model("a/one")
 
 
 @pytest.mark.parametrize("site", ["https://huggingface.co/", "hf.co/"])
 def test_an_id_may_be_pasted_with_its_site(hub, site):
-    assert open_checkpoint(f"{site}a/many:F16").name == "a/many:F16"
+    assert open_model(f"{site}a/many:F16").name == "a/many:F16"
 
 
 @pytest.mark.parametrize("tag", ["Q4_K", "q4_k_m", "F16", "BF16", "IQ4_XS"])
 def test_a_tag_picks_one_file(hub, tag):
-    open_checkpoint(f"a/many:{tag}")
+    open_model(f"a/many:{tag}")
     assert hub.fetched == {f"tiny-{tag.upper()}.gguf"}
 
 
@@ -174,7 +175,7 @@ def test_a_tag_fetches_every_part(hub, tmp_path):
     edited_gguf(parts, split_max_tensors=8)
     files = {f"Q8_0/{name}": data for name, data in contents(parts).items()}
     hub.repositories["a/many"] |= files
-    assert len(open_checkpoint("a/many:Q8_0").weights) == 20
+    assert len(open_model("a/many:Q8_0").weights) == 20
     assert hub.fetched == files.keys()
 
 
@@ -192,35 +193,35 @@ def test_a_tag_fetches_every_part(hub, tmp_path):
 )
 def test_mistakes_are_explained(hub, model, message):
     with pytest.raises(ModelError, match=message):
-        open_checkpoint(model)
+        open_model(model)
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     hub.repositories["a/sharded"]["config.json"] = b'{"model_type": "mamba"}'
     with pytest.raises(UnsupportedError, match="mamba"):
-        open_checkpoint("a/sharded")
+        open_model("a/sharded")
     assert not any(name.startswith("model") for name in hub.fetched)
 
 
 def test_offline_mode_is_named(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match=r"cannot reach the hub.*HF_HUB_OFFLINE"):
-        open_checkpoint("a/one")
+        open_model("a/one")
 
 
 def test_a_hub_that_hangs_up_is_named(hub, monkeypatch):
     monkeypatch.setattr(Handler, "do_GET", lambda self: None)
     with pytest.raises(ModelError, match="cannot reach the hub, and a/one is not in the cache"):
-        open_checkpoint("a/one")
+        open_model("a/one")
 
 
 def test_a_tiktoken_file_stands_in_for_tokenizer_json(hub):
     files = contents(MODELS["moonlight"])
     del files["tokenizer.json"]
     hub.repositories["a/tiktoken"] = files | {"tiktoken.model": b"IQ== 0"}
-    assert (open_checkpoint("a/tiktoken").text.folder / "tiktoken.model").read_bytes() == b"IQ== 0"
+    assert (open_model("a/tiktoken").text.folder / "tiktoken.model").read_bytes() == b"IQ== 0"
     hub.requests.clear()
-    assert open_checkpoint("a/tiktoken").config.architecture == "deepseek2"
+    assert open_model("a/tiktoken").family.architecture == "deepseek2"
     assert not hub.requests
 
 
@@ -233,7 +234,7 @@ def test_a_draft_head_is_not_taken_for_the_model(draft):
 def test_a_format_that_only_a_draft_head_has_is_not_offered(hub):
     hub.repositories["a/many"]["mtp-tiny-Q4_0.gguf"] = b"no"
     with pytest.raises(ModelError, match=r"no GGUF file for Q4_0.*: BF16, F16, IQ4_XS, Q4_K, Q4_K_M$"):
-        open_checkpoint("a/many:Q4_0")
+        open_model("a/many:Q4_0")
 
 
 def test_a_model_may_have_its_draft_head_in_its_name():
@@ -243,22 +244,22 @@ def test_a_model_may_have_its_draft_head_in_its_name():
 @pytest.mark.parametrize("folder", ["", "split/"])
 def test_a_whole_file_and_its_split_copy_are_one_model(hub, folder):
     hub.repositories["a/many"] |= {f"{folder}tiny-F16-0000{part}-of-00002.gguf": b"no" for part in (1, 2)}
-    open_checkpoint("a/many:F16")
+    open_model("a/many:F16")
     assert hub.fetched == {"tiny-F16.gguf"}
 
 
 @pytest.mark.parametrize("model", ["a/sharded", "a/one"])
 def test_a_download_reads_one_revision(hub, model):
-    open_checkpoint(model)
+    open_model(model)
     assert {path.split("/")[4] for path in hub.requests if "/resolve/" in path} == {COMMIT}
 
 
 def test_files_of_two_commits_both_start_offline(hub):
-    open_checkpoint("a/many:F16")
+    open_model("a/many:F16")
     hub.commit = "b" * 40
-    open_checkpoint("a/many:Q4_K")
+    open_model("a/many:Q4_K")
     hub.requests.clear()
-    assert open_checkpoint("a/many:F16").config == open_checkpoint("a/many:Q4_K").config
+    assert open_model("a/many:F16").config == open_model("a/many:Q4_K").config
     assert hub.requests == []
     assert hub.commit in hf_hub_download("a/many", "tiny-Q4_K.gguf", local_files_only=True)
 
@@ -266,9 +267,9 @@ def test_files_of_two_commits_both_start_offline(hub):
 def test_another_branch_in_the_cache_is_not_the_model(hub):
     hf_hub_download("a/many", "tiny-F16.gguf", revision="early")
     hub.commit = "b" * 40
-    open_checkpoint("a/many:Q4_K")
+    open_model("a/many:Q4_K")
     hub.fetched.clear()
-    open_checkpoint("a/many:F16")
+    open_model("a/many:F16")
     assert hub.fetched == {"tiny-F16.gguf"}
 
 
@@ -281,12 +282,12 @@ def test_a_template_that_another_tool_left_behind_is_asked_for_once(hub, monkeyp
     files |= {"chat_template.jinja": b"words"} if has_template else {}
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    template = open_checkpoint("a/sharded").text.folder / "chat_template.jinja"
+    template = open_model("a/sharded").text.folder / "chat_template.jinja"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    open_checkpoint("a/sharded")
+    open_model("a/sharded")
     assert template.exists() == has_template
     hub.requests.clear()
-    open_checkpoint("a/sharded")
+    open_model("a/sharded")
     assert hub.requests == []
 
 
@@ -296,7 +297,7 @@ def test_a_repository_with_an_adapter_is_refused(hub, has_base):
     hub.repositories["a/tuned"] = adapter | (contents(MODELS["llama"]) if has_base else {})
     hub.repositories["a/tuned"].pop("model.gguf", None)
     with pytest.raises(UnsupportedError, match="a/tuned holds an adapter"):
-        open_checkpoint("a/tuned")
+        open_model("a/tuned")
     assert not hub.fetched
 
 
@@ -315,7 +316,7 @@ def test_a_gguf_is_refused_from_its_header(hub, tmp_path, edit, message, ranges)
     edited_gguf(folder, **edit)
     hub.repositories["a/odd"], hub.ranges = contents(folder), ranges
     with pytest.raises(UnsupportedError, match=message):
-        open_checkpoint("a/odd")
+        open_model("a/odd")
     assert not (tmp_path / "cache" / "models--a--odd").exists()
     assert not (ranges and hub.fetched)
 
@@ -326,5 +327,5 @@ def test_a_refusal_gives_the_hubs_own_reason(hub, monkeypatch, model, status):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
     hub.refusal, hub.reason = status, "The owner is over a quota"
     with pytest.raises(ModelError, match=rf"answered {status} \(The owner is over a quota\)") as caught:
-        open_checkpoint(model.format(status))
+        open_model(model.format(status))
     assert "try again later" not in str(caught.value)

@@ -6,11 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-from canter.checkpoint import Generation, open_checkpoint, open_text
+from canter.checkpoint import GenerationConfig, open_text
 from canter.checkpoint.gguf_file import TYPE_NAMES, read_gguf
 from canter.errors import CanterError, ModelError, UnsupportedError
 from canter.graph.ops import Rope
-from canter.models import trace
+from canter.models import open_model, trace
 from tests.checkpoint.editing import edited_gguf, write_gguf
 from tests.tiny import GGUFS, MODELS
 
@@ -58,13 +58,13 @@ def test_a_vocabulary_opens_as_text_but_not_as_a_model(tmp_path):
     path = write_gguf(tmp_path / "words.gguf", {"general.architecture": "any", "tokenizer.ggml.tokens": ["a", "b"]})
     assert open_text(path).metadata["tokenizer.ggml.tokens"] == ["a", "b"]
     with pytest.raises(ModelError, match="holds no weights"):
-        open_checkpoint(path)
+        open_model(path)
 
 
 # The converter reorders a delta net's heads, so only their logits can compare those.
 @pytest.mark.parametrize("name", [name for name in GGUFS if not name.startswith("qwen35")])
 def test_both_kinds_of_file_give_the_same_weights(name):
-    ours, theirs = (open_checkpoint(path).weights for path in (GGUFS[name], MODELS[name]))
+    ours, theirs = (open_model(path).weights for path in (GGUFS[name], MODELS[name]))
     assert ours.keys() == theirs.keys()
     for key in ours:
         assert np.array_equal(ours[key].values(), theirs[key].values()), key
@@ -72,20 +72,20 @@ def test_both_kinds_of_file_give_the_same_weights(name):
 
 @pytest.mark.parametrize("name", ["llama", "phi3"])
 def test_quantized_rows_are_reordered_and_split_without_decoding(tmp_path, name):
-    quantized = open_checkpoint(edited_gguf(tmp_path, name, quantize="Q4_0")).weights["blk.1.attn_k.weight"]
-    original = open_checkpoint(MODELS[name]).weights["blk.1.attn_k.weight"].values()
+    quantized = open_model(edited_gguf(tmp_path, name, quantize="Q4_0")).weights["blk.1.attn_k.weight"]
+    original = open_model(MODELS[name]).weights["blk.1.attn_k.weight"].values()
     assert np.array_equal(quantized.read(), gguf.quantize(original, gguf.GGMLQuantizationType.Q4_0))
 
 
 def test_an_older_latent_file_has_one_map_for_keys_and_values(tmp_path):
     """It may be quantized, though the keys' part has to be transposed."""
     name, kind = "blk.1.attn_{}_b.weight", gguf.GGMLQuantizationType.Q8_0
-    newer = open_checkpoint(GGUFS["moonlight"])
+    newer = open_model(GGUFS["moonlight"])
     keys, values = (newer.weights[name.format(part)].values() for part in "kv")
     blocks = gguf.quantize(np.concatenate([keys.swapaxes(1, 2), values], 1).reshape(96, 32), kind)
     sizes = {"deepseek2.attention.key_length": 40, "deepseek2.attention.value_length": 16}
     without = [name.format("k"), name.format("v"), *(f"{key}_mla" for key in sizes)]
-    older = open_checkpoint(edited_gguf(tmp_path, "moonlight", sizes, without, {name.format("kv"): (blocks, "Q8_0")}))
+    older = open_model(edited_gguf(tmp_path, "moonlight", sizes, without, {name.format("kv"): (blocks, "Q8_0")}))
     assert older.config == newer.config
     rounded = gguf.dequantize(blocks, kind).reshape(2, 48, 32)
     assert np.array_equal(older.weights[name.format("k")].values(), rounded[:, :32].swapaxes(1, 2))
@@ -94,11 +94,11 @@ def test_an_older_latent_file_has_one_map_for_keys_and_values(tmp_path):
 
 def test_delta_nets_follow_the_interval_unless_they_are_listed(tmp_path):
     path = edited_gguf(tmp_path, "qwen35", without=["qwen35.attention.recurrent_layers"])
-    assert open_checkpoint(path).config == open_checkpoint(GGUFS["qwen35"]).config
+    assert open_model(path).config == open_model(GGUFS["qwen35"]).config
 
 
 def test_dropping_an_array_unmaps_it():
-    array = base = open_checkpoint(GGUFS["llama"]).weights["blk.0.ffn_up.weight"].read()
+    array = base = open_model(GGUFS["llama"]).weights["blk.0.ffn_up.weight"].read()
     while isinstance(base, np.ndarray):
         base = base.base
     mapping = weakref.ref(base.obj)
@@ -109,36 +109,36 @@ def test_dropping_an_array_unmaps_it():
 def test_a_split_file_is_read_from_its_first_part(tmp_path):
     edited_gguf(tmp_path, split_max_tensors=8)
     first, second, third = sorted(tmp_path.iterdir())
-    split, whole = open_checkpoint(first), open_checkpoint(GGUFS["llama"])
+    split, whole = open_model(first), open_model(GGUFS["llama"])
     assert (split.name, split.config) == ("edited", whole.config)
     assert all(np.array_equal(split.weights[key].read(), weight.read()) for key, weight in whole.weights.items())
     with pytest.raises(ModelError, match=f"part 2 of a split model: open {first.name}"):
-        open_checkpoint(second)
+        open_model(second)
     third.unlink()
     with pytest.raises(ModelError, match=f"{third.name} is missing"):
-        open_checkpoint(first)
+        open_model(first)
 
 
 @pytest.mark.parametrize(("name", "base"), [("llama-yarn", 1e4), ("qwen2", 1e6), ("qwen3", 1e6)])
 def test_the_rotary_base_has_a_default(tmp_path, name, base):
-    key = open_checkpoint(GGUFS[name]).config.architecture + ".rope.freq_base"
-    stated = open_checkpoint(edited_gguf(tmp_path, name, {key: base})).config
-    assert open_checkpoint(edited_gguf(tmp_path, name, without=[key])).config == stated
+    key = open_model(GGUFS[name]).family.architecture + ".rope.freq_base"
+    stated = open_model(edited_gguf(tmp_path, name, {key: base})).config
+    assert open_model(edited_gguf(tmp_path, name, without=[key])).config == stated
 
 
 def test_key_heads_default_to_query_heads(tmp_path):
     path = edited_gguf(tmp_path, "llama-yarn", without=["llama.attention.head_count_kv"])
-    assert open_checkpoint(path).config == open_checkpoint(GGUFS["llama-yarn"]).config
+    assert open_model(path).config == open_model(GGUFS["llama-yarn"]).config
 
 
 def test_the_old_key_for_linear_scaling_counts(tmp_path):
     path = edited_gguf(tmp_path, "qwen2", {"qwen2.rope.scale_linear": 4.0, "qwen2.rope.freq_base": 256.0})
-    assert open_checkpoint(path).config.layers[0].rotary == Rope(tuple(2.0**-pair / 4 for pair in range(8)))
+    assert open_model(path).config.layers[0].rotary == Rope(tuple(2.0**-pair / 4 for pair in range(8)))
 
 
 def test_sampling_defaults_are_read(tmp_path):
     changes = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20, "tokenizer.ggml.eot_token_id": 1}
-    assert open_checkpoint(edited_gguf(tmp_path, changes=changes)).generation == Generation(0.7, 20, end_tokens=(2, 1))
+    assert open_model(edited_gguf(tmp_path, changes=changes)).generation == GenerationConfig(0.7, 20, end_tokens=(2, 1))
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,8 @@ def test_sampling_defaults_are_read(tmp_path):
         ({"name": "moonlight", "changes": {"deepseek2.rope.scaling.type": "yarn"}}, UnsupportedError, "type = 'yarn'"),
         ({"name": "olmoe", "changes": {"olmoe.expert_used_count": 5}}, ModelError, "chooses 5 of 4 experts"),
         ({"name": "qwen35", "changes": {"qwen35.ssm.group_count": 3}}, ModelError, "cannot share 3 key heads"),
+        ({"changes": {"llama.logit_scale": 0.25}}, UnsupportedError, "llama.logit_scale"),
+        ({"name": "gemma3", "changes": {"gemma3.rope.dimension_count_swa": 8}}, UnsupportedError, "count_swa = 8"),
         ({"changes": {"llama.attention.causal": False}}, UnsupportedError, "llama.attention.causal"),
         ({"changes": {"llama.rope.scaling.type": "new"}}, UnsupportedError, "rope.scaling.type = 'new'"),
         ({"extra": {"a": (np.zeros((1, 54), np.uint8), "TQ1_0")}}, UnsupportedError, "format TQ1_0"),
@@ -165,7 +167,7 @@ def test_sampling_defaults_are_read(tmp_path):
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, edit, error, message):
     with pytest.raises(error, match=message):
-        trace(open_checkpoint(edited_gguf(tmp_path, **edit)), 64)
+        trace(open_model(edited_gguf(tmp_path, **edit)), 64)
 
 
 @pytest.mark.parametrize(
@@ -190,4 +192,4 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, edit, error, message):
 def test_impossible_headers_are_refused(tmp_path, data, message):
     (tmp_path / "a.gguf").write_bytes(data)
     with pytest.raises(CanterError, match=message):
-        open_checkpoint(tmp_path / "a.gguf")
+        read_gguf(tmp_path / "a.gguf").weights()

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import canter
-from canter.checkpoint import open_checkpoint
 from canter.cli import perplexity
 from canter.graph import reference
-from canter.models import trace
+from canter.models import open_model, trace
 from tests.checkpoint.editing import edited_gguf
 from tests.text.vocabularies import byte_level, sentence_piece
 from tests.tiny import log_softmax
@@ -21,7 +20,7 @@ TEXT = "The café ab opens at nine,\nand ab shuts at five. " * 9
 def test_perplexity_scores_the_second_half_of_each_whole_window(canter_command, tmp_path):
     path = tmp_path / "a text.txt"
     path.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    ids, graph = canter.load_tokenizer(MODEL).encode(TEXT), trace(open_checkpoint(MODEL), 64)
+    ids, graph = canter.load_tokenizer(MODEL).encode(TEXT), trace(open_model(MODEL), 64)
     windows = np.reshape(ids[: len(ids) // 64 * 64], (-1, 64)).tolist()
     losses = [-log_softmax(reference.logits(graph, one))[range(32, 63), one[33:]] for one in windows]
     result = json.loads(canter_command("perplexity", MODEL, path, "--context", 64, "--json").out)

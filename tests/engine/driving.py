@@ -7,7 +7,6 @@ from contextlib import closing
 
 import numpy as np
 
-from canter.checkpoint import open_checkpoint
 from canter.decoding.drafter import Drafter, depth_limit
 from canter.decoding.settings import Sampling
 from canter.decoding.trees import tree_of, usable_prefixes
@@ -16,7 +15,7 @@ from canter.engine import Engine
 from canter.engine.cache import Cache
 from canter.engine.job import Job
 from canter.graph.batch import MAX_ROWS, Segment, Tree
-from canter.models import trace
+from canter.models import open_model, trace
 from canter.runtime import Plan, Program
 from tests.tiny import CONTEXT, MODELS, VOCABULARY
 
@@ -26,7 +25,7 @@ EVERY_OP = [*BOTH_KINDS, "qwen35moe", "moonlight"]  # between them; the other ar
 
 @functools.cache
 def graph_of(name, context=CONTEXT):
-    return trace(open_checkpoint(MODELS[name]), context)
+    return trace(open_model(MODELS[name]), context)
 
 
 def engine_of(name, context=CONTEXT, **options):

@@ -9,13 +9,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from canter.checkpoint import open_checkpoint
 from canter.engine import Engine
 from canter.engine.cache import SNAPSHOT_INTERVAL
 from canter.errors import CanterError, ContextLengthError, ModelError, RequestError, ResourceError
 from canter.graph import ops, reference
 from canter.graph.batch import PAGE
-from canter.models import trace
+from canter.models import open_model, trace
 from canter.quant import Weight
 from canter.runtime import footprint
 from tests.engine.driving import BOTH_KINDS, engine_of, graph_of, job, random_tokens, run
@@ -251,9 +250,9 @@ def test_prefixes_are_shared_only_within_a_salt(name, rng):
 
 @pytest.mark.parametrize("lookahead", ["off", "jacobi"])
 def test_each_token_of_an_answer_that_outgrows_longropes_short_factors_comes_from_the_text_so_far(lookahead, rng):
-    checkpoint, prompt = open_checkpoint(MODELS["phi3"]), random_tokens(rng, 34)
-    layers = [replace(layer, rotary=replace(layer.rotary, short_length=50)) for layer in checkpoint.config.layers]
-    graph = trace(replace(checkpoint, config=replace(checkpoint.config, layers=layers)), CONTEXT)
+    opened, prompt = open_model(MODELS["phi3"]), random_tokens(rng, 34)
+    layers = [replace(layer, rotary=replace(layer.rotary, short_length=50)) for layer in opened.config.layers]
+    graph = trace(replace(opened, config=replace(opened.config, layers=layers)), CONTEXT)
     with closing(Engine(graph, context=CONTEXT, lookahead=lookahead)) as engine:
         for _ in ("cold", "warm"):
             [heard] = run(engine, job(prompt, 30, temperature=1.0))

@@ -6,13 +6,13 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from canter.checkpoint import rotary
 from canter.devices.cpu import Device
 from canter.devices.memory import Buffer
 from canter.graph import ops
 from canter.graph.batch import MAX_ROWS, PAGE, Pages, Segment, Tree, oldest_page
 from canter.graph.state import StateMemory, Units
 from canter.kernels.attention import CHUNK, MAX_PARTIALS
+from canter.models import rotary
 from canter.runtime import Plan, Program
 from tests.kernels.guards import guarding
 from tests.kernels.running import EPSILON, assert_same_bits, assert_within, given

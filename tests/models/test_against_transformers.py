@@ -7,31 +7,30 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from canter.checkpoint import open_checkpoint
 from canter.engine import Engine
 from canter.errors import RequestError
 from canter.graph import reference
-from canter.models import trace
-from canter.models.recurrent_gemma import embedding_scale
+from canter.models import open_model, trace
+from canter.models.families.recurrent_gemma import embedding_scale
 from tests.tiny import CONTEXT, GGUFS, HERE, MODELS, TOKENS, expected_logits, log_softmax, mean_kl
 
 LIMIT = 1e-4
 FILES = {**MODELS, **{f"{name}.gguf": path for name, path in GGUFS.items()}}
 
 
-def in_numpy(checkpoint, tokens, context=CONTEXT):
-    return reference.logits(trace(checkpoint, context), tokens)
+def in_numpy(opened, tokens, context=CONTEXT):
+    return reference.logits(trace(opened, context), tokens)
 
 
-def compiled(checkpoint, tokens, context=CONTEXT):
-    with closing(Engine(trace(checkpoint, context), context=context, threads=1)) as engine:
+def compiled(opened, tokens, context=CONTEXT):
+    with closing(Engine(trace(opened, context), context=context, threads=1)) as engine:
         return engine.logits(tokens)
 
 
-def real_kl(name, checkpoint):
+def real_kl(name, opened):
     """Over the 64 likeliest tokens and one more outcome that stands for all the rest."""
     saved = np.load(HERE / f"real-{name}.npz")
-    logits = compiled(checkpoint, saved["tokens"].tolist())
+    logits = compiled(opened, saved["tokens"].tolist())
     ours = np.take_along_axis(log_softmax(logits), saved["top"].astype(int), -1)
     theirs = saved["logprobs"].astype(np.float64)
     return mean_kl(*(np.c_[top, np.log(np.maximum(1 - np.exp(top).sum(-1), 1e-7))] for top in (theirs, ours)))
@@ -41,25 +40,25 @@ def real_kl(name, checkpoint):
 @pytest.mark.parametrize("file", FILES)
 def test_tiny_models(file, run):
     expected = expected_logits(file.removesuffix(".gguf"))
-    assert mean_kl(expected, run(open_checkpoint(FILES[file]), TOKENS)) < LIMIT
+    assert mean_kl(expected, run(open_model(FILES[file]), TOKENS)) < LIMIT
 
 
 def test_real_smollm2(real_model):
-    assert real_kl("smollm2", open_checkpoint(real_model)) < LIMIT
+    assert real_kl("smollm2", open_model(real_model)) < LIMIT
 
 
 @pytest.mark.skipif(not os.environ.get("CANTER_TEST_GPT2"), reason="set CANTER_TEST_GPT2=1 to download its 550 MB")
 def test_real_gpt2(real_gpt2):
-    assert real_kl("gpt2", open_checkpoint(real_gpt2)) < LIMIT
+    assert real_kl("gpt2", open_model(real_gpt2)) < LIMIT
 
 
 @pytest.mark.parametrize("run", [in_numpy, compiled])
 @pytest.mark.parametrize("context", [17, CONTEXT])
 @pytest.mark.parametrize("file", ["phi3", "phi3.gguf"])
 def test_longrope_takes_its_factors_from_the_length_of_the_text(file, context, run):
-    short, checkpoint = np.load(MODELS["phi3"] / "logits.short.npy"), open_checkpoint(FILES[file])
-    assert mean_kl(short, run(checkpoint, TOKENS[:16], context)) < LIMIT
-    assert mean_kl(expected_logits("phi3")[:17], run(checkpoint, TOKENS[:17], context)) < LIMIT
+    short, opened = np.load(MODELS["phi3"] / "logits.short.npy"), open_model(FILES[file])
+    assert mean_kl(short, run(opened, TOKENS[:16], context)) < LIMIT
+    assert mean_kl(expected_logits("phi3")[:17], run(opened, TOKENS[:17], context)) < LIMIT
 
 
 def one_key_more(layer):
@@ -77,9 +76,9 @@ def slightly_slower(layer):
     + [(name, slightly_slower) for name in MODELS if name != "gpt2"],
 )
 def test_the_references_are_sharp_enough_to_show_a_small_mistake(name, mistake):
-    checkpoint = open_checkpoint(MODELS[name])
-    wrong = replace(checkpoint.config, layers=tuple(map(mistake, checkpoint.config.layers)))
-    assert mean_kl(expected_logits(name), in_numpy(replace(checkpoint, config=wrong), TOKENS)) > LIMIT
+    opened = open_model(MODELS[name])
+    wrong = replace(opened.config, layers=tuple(map(mistake, opened.config.layers)))
+    assert mean_kl(expected_logits(name), in_numpy(replace(opened, config=wrong), TOKENS)) > LIMIT
 
 
 def test_recurrent_gemmas_embedding_scale_is_rounded_to_bfloat16():
@@ -88,4 +87,4 @@ def test_recurrent_gemmas_embedding_scale_is_rounded_to_bfloat16():
 
 def test_gpt2_cannot_outrun_its_positions():
     with pytest.raises(RequestError, match="only 512 positions"):
-        trace(open_checkpoint(MODELS["gpt2"]), CONTEXT + 1)
+        trace(open_model(MODELS["gpt2"]), CONTEXT + 1)

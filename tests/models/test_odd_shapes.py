@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from canter.checkpoint import DeltaNet, Latent, open_checkpoint, rotary
-from canter.checkpoint.config import MOST_HEAD_SIZE, MOST_TAPS
 from canter.errors import ModelError
 from canter.graph import reference
-from canter.models import trace
+from canter.models import open_model, rotary, trace
+from canter.models.config import MOST_HEAD_SIZE, MOST_TAPS
+from canter.models.families.deepseek2 import Latent
+from canter.models.families.qwen35 import DeltaNet
 from canter.quant import Weight
 from tests.kernels.running import run
 from tests.tiny import CONTEXT, MODELS, mean_kl
@@ -26,7 +27,7 @@ def slow(*case):
 
 def resized(name, turned=None, experts=None, window=None, **sizes):
     """A tiny model's graph under other sizes, with random weights of whichever shapes its trace asks for."""
-    checkpoint, rng = open_checkpoint(MODELS[name]), np.random.default_rng(0)
+    opened, rng = open_model(MODELS[name]), np.random.default_rng(0)
     layers = [
         replace(
             layer,
@@ -34,13 +35,13 @@ def resized(name, turned=None, experts=None, window=None, **sizes):
             experts=layer.experts and replace(layer.experts, **experts or {}),
             window=window,
         )
-        for layer in checkpoint.config.layers
+        for layer in opened.config.layers
     ]
-    weights = {key: replace(weight, name=key) for key, weight in checkpoint.weights.items()}
-    checkpoint = replace(checkpoint, config=replace(checkpoint.config, layers=layers, **sizes), weights=weights)
+    weights = {key: replace(weight, name=key) for key, weight in opened.weights.items()}
+    opened = replace(opened, config=replace(opened.config, layers=layers, **sizes), weights=weights)
     while True:
         try:
-            return trace(checkpoint, CONTEXT)
+            return trace(opened, CONTEXT)
         except ModelError as error:
             key, needed = re.fullmatch(r"tensor (\S+) has shape .* needs (.*)", str(error)).groups()
             shape = ast.literal_eval(needed)
@@ -60,9 +61,9 @@ def resized(name, turned=None, experts=None, window=None, **sizes):
         slow("qwen3moe", {"experts": {"count": 1, "chosen": 1, "width": 1}}),
         slow("qwen3moe", {"experts": {"count": 300, "chosen": 300, "width": 3}}),
         slow("lfm2", {"width": 5, "taps": MOST_TAPS}),
-        slow("qwen35", {"delta_net": DeltaNet(3, 6, 5, 7, tiled=True), "taps": 2}),
-        slow("qwen35", {"delta_net": DeltaNet(1, 1, MOST, 1, tiled=False)}),
-        slow("qwen35", {"delta_net": DeltaNet(1, 1, 1, MOST, tiled=False)}),
+        slow("qwen35", {"delta_net": DeltaNet(3, 6, 5, 7, taps=2, tiled=True)}),
+        slow("qwen35", {"delta_net": DeltaNet(1, 1, MOST, 1, taps=4, tiled=False)}),
+        slow("qwen35", {"delta_net": DeltaNet(1, 1, 1, MOST, taps=4, tiled=False)}),
         slow("moonlight", {"latent": Latent(8, 0, 1, 2, 1), "heads": 3, "turned": 2}),
         slow("glm-flash", {"latent": Latent(MOST, 1, 3, MOST, 3), "turned": MOST}),
     ],

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import canter
-from canter.checkpoint import open_checkpoint
 from canter.checkpoint.gguf_file import read_gguf
 from canter.errors import UnsupportedError
 from canter.graph import reference
-from canter.models import trace
-from tests.checkpoint.editing import edited_folder, edited_gguf, write_gguf
+from canter.models import open_model, trace
+from tests.checkpoint.editing import edited_folder, edited_gguf, renamed_gguf, write_gguf
 from tests.tiny import CONTEXT, GGUFS, MODELS, TOKENS, expected_logits, mean_kl
 
 VECTOR = np.ones(8, np.float32), "F32"
@@ -23,17 +22,7 @@ UNSCALED = ["gemma3.rope.scaling.type", "gemma3.rope.scaling.factor"]
 
 
 def logits(path):
-    return reference.logits(trace(open_checkpoint(path), CONTEXT), TOKENS)
-
-
-def renamed_gguf(tmp_path, name, tensor=str, key=str, changes=None, extra=None):
-    file = read_gguf(GGUFS[name])
-    metadata = {key(old): value for old, value in file.metadata.items()} | (changes or {})
-    tensors = {
-        tensor(old): (weight.read().reshape(*weight.shape[:-1], -1), weight.format.name)
-        for old, weight in file.weights().items()
-    }
-    return write_gguf(tmp_path / "renamed.gguf", metadata, tensors | (extra or {}))
+    return reference.logits(trace(open_model(path), CONTEXT), TOKENS)
 
 
 def test_ollamas_small_gemma3_has_a_stale_cap_and_its_own_names_for_the_bases(tmp_path):
@@ -46,7 +35,7 @@ def test_ollamas_small_gemma3_has_a_stale_cap_and_its_own_names_for_the_bases(tm
 
 def test_a_cap_from_the_usual_converter_is_meant(tmp_path):
     path = edited_gguf(tmp_path, "gemma3", {"gemma3.final_logit_softcapping": 30.0})
-    assert open_checkpoint(path).config.logit_softcap == 30
+    assert open_model(path).config.logit_softcap == 30
 
 
 @pytest.mark.parametrize(("context", "extra"), [(131_072, TOWER), (131_072, {}), (8192, TOWER)])
@@ -82,6 +71,16 @@ def test_ollamas_qwen35(tmp_path, name, kv_heads):
     assert np.array_equal(logits(path), logits(GGUFS[name]))
 
 
+def test_a_delta_nets_heads_may_be_in_the_order_of_safetensors(tmp_path):
+    path = edited_gguf(tmp_path, "qwen35", {"qwen35.ssm.v_head_reordered": False})
+    assert open_model(path).config.delta_net == open_model(MODELS["qwen35"]).config.delta_net
+
+
+def test_ollamas_qwen3moe_states_no_width_for_its_experts(tmp_path):
+    path = edited_gguf(tmp_path, "qwen3moe", without=["qwen3moe.expert_feed_forward_length"])
+    assert open_model(path).config == open_model(GGUFS["qwen3moe"]).config
+
+
 def test_ollamas_lfm2(tmp_path):
     changes = {"lfm2.feed_forward_length": 130}
     path = renamed_gguf(tmp_path, "lfm2", lambda old: old.replace("token_embd_norm", "output_norm"), changes=changes)
@@ -97,7 +96,7 @@ def test_ollamas_glm_flash(tmp_path):
     changes = {"general.architecture": "glm4moelite", "tokenizer.ggml.eos_token_ids": [2, 7, 9]}
     path = renamed_gguf(tmp_path, "glm-flash", key=key, changes=changes)
     assert np.array_equal(logits(path), logits(GGUFS["glm-flash"]))
-    assert open_checkpoint(path).generation.end_tokens == (2, 7, 9)
+    assert open_model(path).generation.end_tokens == (2, 7, 9)
 
 
 def test_ollamas_mistral3(tmp_path):
@@ -108,13 +107,13 @@ def test_ollamas_mistral3(tmp_path):
 
 def test_ollamas_key_for_normalizing_the_experts_weights_counts(tmp_path):
     path = edited_gguf(tmp_path, "qwen3moe", {"qwen3moe.norm_top_k_prob": False})
-    assert not open_checkpoint(path).config.layers[0].experts.normalized
+    assert not open_model(path).config.layers[0].experts.normalized
 
 
 @pytest.mark.parametrize("key", ["attention.temperature_scale", "rope.scaling_beta"])
 def test_ministral3s_query_scaling_is_refused_in_a_gguf(tmp_path, key):
     with pytest.raises(UnsupportedError, match=r"temperature_scale = 0\.1"):
-        open_checkpoint(edited_gguf(tmp_path, "mistral3", {f"mistral3.{key}": 0.1}))
+        open_model(edited_gguf(tmp_path, "mistral3", {f"mistral3.{key}": 0.1}))
 
 
 @pytest.mark.parametrize("model_type", ["ministral3", "mistral"])
@@ -122,7 +121,7 @@ def test_ministral3s_query_scaling_is_refused_in_a_folder(tmp_path, model_type):
     text = json.loads((MODELS["mistral3"] / "config.json").read_text())["text_config"]
     text |= {"model_type": model_type, "rope_parameters": {"llama_4_scaling_beta": 0.1}}
     with pytest.raises(UnsupportedError, match=r"llama_4_scaling_beta = 0\.1|ministral3"):
-        open_checkpoint(edited_folder(tmp_path, "mistral3", text_config=text))
+        open_model(edited_folder(tmp_path, "mistral3", text_config=text))
 
 
 @pytest.mark.parametrize("factor", [0.878, 1.0])
@@ -147,13 +146,13 @@ MISTRAL_7B = {"embedding_length": 4096, "feed_forward_length": 14_336, "attentio
 )
 def test_the_first_mistral_gets_back_its_window(tmp_path, name, keys, window):
     changes = {f"llama.{key}": value for key, value in keys.items()} | {"general.name": name}
-    layers = open_checkpoint(edited_gguf(tmp_path, "llama", changes)).config.layers
+    layers = open_model(edited_gguf(tmp_path, "llama", changes)).config.layers
     assert {layer.window for layer in layers} == {window}
 
 
 def test_weights_in_a_rotated_basis_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match=r"prism\.hadamard"):
-        open_checkpoint(edited_gguf(tmp_path, "qwen35", {"prism.hadamard.version": 1}))
+        open_model(edited_gguf(tmp_path, "qwen35", {"prism.hadamard.version": 1}))
 
 
 @pytest.mark.parametrize("with_base", [True, False])
@@ -161,13 +160,13 @@ def test_a_folder_with_an_adapter_is_refused(tmp_path, with_base):
     folder = edited_folder(tmp_path) if with_base else tmp_path
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     with pytest.raises(UnsupportedError, match=r"holds an adapter \(adapter_config\.json\)"):
-        open_checkpoint(folder)
+        open_model(folder)
 
 
 def test_a_gguf_adapter_is_refused(tmp_path):
     keys = {"general.type": "adapter", "adapter.type": "lora"}
     with pytest.raises(UnsupportedError, match="is an adapter"):
-        open_checkpoint(write_gguf(tmp_path / "a.gguf", keys, {"blk.0.attn_q.weight.lora_a": VECTOR}))
+        open_model(write_gguf(tmp_path / "a.gguf", keys, {"blk.0.attn_q.weight.lora_a": VECTOR}))
 
 
 @pytest.mark.parametrize(

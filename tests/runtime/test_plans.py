@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from canter.checkpoint import open_checkpoint
 from canter.errors import ModelError, RequestError
 from canter.graph import ops
-from canter.models import trace
+from canter.models import open_model, trace
 from canter.quant import FORMATS, Weight
 from canter.runtime import Plan
 from tests.kernels.running import given, run
@@ -13,7 +12,7 @@ from tests.tiny import CONTEXT, MODELS
 
 @pytest.fixture(scope="module")
 def llama():
-    return trace(open_checkpoint(MODELS["llama"]), CONTEXT)
+    return trace(open_model(MODELS["llama"]), CONTEXT)
 
 
 def kinds(stages):

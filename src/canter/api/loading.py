@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from canter.api.options import integer
 from canter.api.protocol import ModelInfo
-from canter.checkpoint import TextSource, open_checkpoint, open_text
+from canter.checkpoint import TextSource, open_text
 from canter.errors import RequestError
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
@@ -62,15 +62,16 @@ def load(
     if template_path and not exists(template_path):  # now, and not after a download and a load
         raise RequestError(f"chat_template names a file, and there is no {template_path!s:.300}", "chat_template")
 
-    checkpoint = open_checkpoint(_name("model", model), progress=progress)
-    context = context or checkpoint.config.context
+    from canter.models import open_model, trace
+
+    opened = open_model(_name("model", model), progress=progress)
+    context = context or opened.config.context
     with ThreadPoolExecutor(1, "canter-text") as pool:
-        text = pool.submit(open_dialogue, checkpoint.text, template_path)
+        text = pool.submit(open_dialogue, opened.text, template_path)
         # Imported here: `load_tokenizer` needs no compiler, and the tokenizer loads meanwhile.
         from canter.api.llm import LLM
         from canter.api.planner import Planner
         from canter.engine import Engine
-        from canter.models import trace
 
         if ranks:
             from canter.engine.parallel import ParallelEngine
@@ -78,7 +79,7 @@ def load(
             retrace = partial(_trace, _name("model", model), context)
             start: Callable[..., Engine] = partial(ParallelEngine, retrace, ranks)
         else:
-            start = partial(Engine, trace(checkpoint, context))
+            start = partial(Engine, trace(opened, context))
         engine = start(
             context=context,
             quantize=quantize,
@@ -90,12 +91,12 @@ def load(
         )
         try:
             tokenizer, template = text.result()
-            planner = Planner(engine, tokenizer, template, checkpoint.generation)
+            planner = Planner(engine, tokenizer, template, opened.generation)
             info = ModelInfo(
-                name=checkpoint.name,
-                architecture=checkpoint.config.architecture,
-                parameters=checkpoint.parameters().total(),
-                format=checkpoint.main_format(quantize),
+                name=opened.name,
+                architecture=opened.family.architecture,
+                parameters=opened.parameters().total(),
+                format=opened.main_format(quantize),
                 weight_bytes=engine.weight_bytes,
                 context=engine.context,
                 vocabulary=engine.vocabulary,
@@ -126,9 +127,9 @@ def lead_ranks() -> "Ranks":
 
 
 def _trace(model: str | Path, context: int) -> "Tensor":
-    from canter.models import trace
+    from canter.models import open_model, trace
 
-    return trace(open_checkpoint(model), context)
+    return trace(open_model(model), context)
 
 
 def open_dialogue(source: TextSource, template: Path | None) -> tuple[Tokenizer, ChatTemplate | None]:

@@ -10,7 +10,7 @@ from reprlib import repr as brief
 from typing import Any, TypedDict
 
 from canter.api.protocol import Options
-from canter.checkpoint import Generation
+from canter.checkpoint import GenerationConfig
 from canter.decoding.settings import Sampling
 from canter.errors import RequestError
 
@@ -84,7 +84,7 @@ def token_ids(field: str, values: Any) -> list[int]:
     return [int(value) for value in ids]
 
 
-def sampling_from(options: Options, defaults: Generation, vocabulary: int) -> Sampling:
+def sampling_from(options: Options, defaults: GenerationConfig, vocabulary: int) -> Sampling:
     chosen: dict[str, Any] = {"temperature": DEFAULT_TEMPERATURE}
     for name in ("top_k", *_RANGES):
         given, default = getattr(options, name), getattr(defaults, name, None)

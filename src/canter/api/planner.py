@@ -10,7 +10,7 @@ from canter.api.chat import ChatFormat
 from canter.api.options import MAX_SAMPLES, integer, salt_from, sampling_from, stops_from, token_ids
 from canter.api.protocol import Chat, Completion, Options, Request
 from canter.api.running import Order
-from canter.checkpoint import Generation
+from canter.checkpoint import GenerationConfig
 from canter.decoding.budget import ReasoningBudget
 from canter.decoding.grammar import Grammars
 from canter.decoding.settings import Constraint
@@ -30,7 +30,7 @@ class Planner:
     """Safe to call from many threads."""
 
     def __init__(
-        self, limits: "Engine | Limits", tokenizer: Tokenizer, template: ChatTemplate | None, defaults: Generation
+        self, limits: "Engine | Limits", tokenizer: Tokenizer, template: ChatTemplate | None, defaults: GenerationConfig
     ) -> None:
         self.tokenizer = tokenizer
         self._limits = limits

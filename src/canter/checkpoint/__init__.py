@@ -1,19 +1,19 @@
-"""The hub, GGUF and safetensors, read into one config and one naming of weights."""
+"""A model's files, whatever its architecture: the hub, GGUF and safetensors."""
 
-from canter.checkpoint.config import Config, DeltaNet, Experts, Latent, Layer
-from canter.checkpoint.opening import Checkpoint, open_checkpoint, open_text
-from canter.checkpoint.source import Generation, GgufText, HubText, TextSource
+from canter.checkpoint.generation import GenerationConfig
+from canter.checkpoint.kinds import Checkpoint, GgufCheckpoint, HubCheckpoint
+from canter.checkpoint.metadata import Metadata
+from canter.checkpoint.opening import open_checkpoint, open_text
+from canter.checkpoint.source import GgufText, HubText, TextSource
 
 __all__ = [
     "Checkpoint",
-    "Config",
-    "DeltaNet",
-    "Experts",
-    "Generation",
+    "GenerationConfig",
+    "GgufCheckpoint",
     "GgufText",
+    "HubCheckpoint",
     "HubText",
-    "Latent",
-    "Layer",
+    "Metadata",
     "TextSource",
     "open_checkpoint",
     "open_text",

@@ -12,7 +12,7 @@ from canter.checkpoint.files import (
     read_json,
     stored_weight,
 )
-from canter.checkpoint.settings import Settings
+from canter.checkpoint.metadata import Metadata
 from canter.errors import ModelError, UnsupportedError
 from canter.quant import FORMATS, Weight
 
@@ -33,7 +33,7 @@ def weight_files(folder: Path) -> list[str]:
     """The names of the files that should hold a folder's weights."""
     if (folder / WHOLE).exists() or not (folder / INDEX).exists():
         return [WHOLE]
-    shards = Settings(Settings(read_json(folder / INDEX), INDEX).section("weight_map"), str(folder / INDEX))
+    shards = Metadata(read_json(folder / INDEX), str(folder / INDEX)).nested("weight_map")
     names = sorted({shards.text(tensor) for tensor in shards.values})
     for name in names:
         if not name.endswith(".safetensors") or not name.isprintable() or set(name) & set("/\\:") or len(name) > 200:
@@ -59,14 +59,14 @@ def _read_file(path: Path, wanted: Callable[[str], bool]) -> list[Weight]:
             raise ModelError(f"{path} is not a safetensors file")
         if start > size:
             raise cut_off(path, start, size)
-        header = Settings(parse_json(data[8:start], f"the header of {path}"), str(path))
+        header = Metadata(parse_json(data[8:start], f"the header of {path}"), str(path))
     if len(header.values) > MOST_TENSORS:
         raise ModelError(f"{path} is damaged: it claims {len(header.values):,} tensors")
     weights = []
     for name in header.values:
         if name == "__metadata__" or not wanted(name):
             continue
-        entry = Settings(header.section(name), f"tensor {name[:256]} of {path}")
+        entry = Metadata(header.section(name), f"tensor {name[:256]} of {path}")
         entry.text("dtype")  # it has no default
         format = FORMATS[entry.choice("dtype", "F32", "F16", "BF16")]
         if len(axes := entry.each("shape")) > 4:

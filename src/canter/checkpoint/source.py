@@ -1,4 +1,4 @@
-"""Where a model's tokenizer, chat template and sampling defaults come from."""
+"""Where a model's tokenizer and chat template come from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,15 +21,3 @@ class GgufText:
 
 
 TextSource: TypeAlias = HubText | GgufText
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The model's own sampling defaults, with `None` where it states none."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    end_tokens: tuple[int, ...] = ()

@@ -46,34 +46,33 @@ def inspect(
 
 def _facts(model: str, quantize: str | None, context: int | None) -> dict[str, Any]:
     from canter.api.loading import open_dialogue
-    from canter.checkpoint import open_checkpoint
     from canter.compiler import host_target
     from canter.devices.machine import available_memory, usable_cores
-    from canter.models import trace
+    from canter.models import open_model, trace
     from canter.runtime import footprint
 
-    checkpoint = open_checkpoint(model, progress=sys.stderr.isatty())
-    config, formats = checkpoint.config, checkpoint.parameters()
+    opened = open_model(model, progress=sys.stderr.isatty())
+    config, formats = opened.config, opened.parameters()
     context = context or config.context
-    needs, available = footprint(trace(checkpoint, context), quantize), available_memory()
+    needs, available = footprint(trace(opened, context), quantize), available_memory()
     target = template = reason = None
     try:
-        _, template = open_dialogue(checkpoint.text, None)
+        _, template = open_dialogue(opened.text, None)
         target = host_target().name
         if needs.weight_bytes + needs.state_bytes > available:
             raise ResourceError("its weights need more memory than is available; try --quantize, or a smaller file")
     except CanterError as error:
         reason = str(error)
     return {
-        "name": checkpoint.name,
-        "architecture": config.architecture,
+        "name": opened.name,
+        "architecture": opened.family.architecture,
         "layers": len(config.layers),
         "width": config.width,
         "heads": config.heads,
         "kv_heads": config.kv_heads,
         "parameters": formats.total(),
         "formats": dict(formats.most_common()),
-        "format": checkpoint.main_format(quantize),
+        "format": opened.main_format(quantize),
         "vocabulary": config.vocabulary,
         "context": context,
         "chat_template": template is not None,

@@ -16,12 +16,11 @@ from ray.serve.handle import DeploymentHandle
 
 import canter
 from canter.api.llm import LLM
-from canter.checkpoint import open_checkpoint
 from canter.cluster.replica import Commands, Description, Replica, Report
 from canter.cluster.shares import cache_each, cores_each, on_gpu, threads_each
 from canter.devices.machine import usable_cores
 from canter.errors import CanterError, ResourceError
-from canter.models import trace
+from canter.models import open_model, trace
 from canter.runtime import footprint
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -107,8 +106,8 @@ def _load(model: str, options: Mapping[str, Any], cores: float) -> LLM:
     fraction = cores / host["CPU"]
     shares = {"threads": threads_each(usable_cores(), fraction)}
     if "cache_memory" not in options and not on_gpu(options):
-        checkpoint = open_checkpoint(model)
-        weights = footprint(trace(checkpoint, checkpoint.config.context), options.get("quantize")).weight_bytes
+        opened = open_model(model)
+        weights = footprint(trace(opened, opened.config.context), options.get("quantize")).weight_bytes
         shares["cache_memory"] = cache_each(host["memory"], fraction, weights)
         if shares["cache_memory"] <= 0:
             raise ResourceError(

@@ -11,12 +11,12 @@ from canter.api.front import Front
 from canter.api.loading import open_dialogue
 from canter.api.planner import Planner
 from canter.api.protocol import Request
-from canter.checkpoint import open_checkpoint
 from canter.cluster import hosts
 from canter.cluster.fleet import Dispatch, Fleet
 from canter.cluster.shares import on_gpu
 from canter.engine.job import Load
 from canter.errors import UnsupportedError
+from canter.models import open_model
 
 
 class Cluster(Front):
@@ -44,9 +44,9 @@ def open_cluster(
         raise UnsupportedError("replicas need Ray Serve: install Canter with its ray extra")
     if options.get("tensor_parallel"):
         raise UnsupportedError("replicas cannot be combined with tensor parallelism")
-    checkpoint = open_checkpoint(model, progress=progress)  # one download, and a wrong name is reported at once
+    opened = open_model(model, progress=progress)  # one download, and a wrong name is reported at once
     template_path = options.get("chat_template")
-    tokenizer, template = open_dialogue(checkpoint.text, template_path)
+    tokenizer, template = open_dialogue(opened.text, template_path)
     # A replica has another working directory.
     options = {**options, "chat_template": template_path and Path(template_path).absolute()}
     model = os.path.abspath(model) if os.path.exists(model) else model
@@ -54,6 +54,6 @@ def open_cluster(
         from canter.cluster.deployment import deployed  # Ray reads its settings as it is imported
 
         with deployed(model, replicas, options) as remotes, closing(Fleet(remotes)) as fleet:
-            planner = Planner(fleet.limits, tokenizer, template, checkpoint.generation)
+            planner = Planner(fleet.limits, tokenizer, template, opened.generation)
             planner.warm_up()
             yield Cluster(planner, fleet)

@@ -1,5 +1,5 @@
-"""One forward function for each architecture, written over the graph's ops."""
+"""What a checkpoint means: its config, its weights and its forward function. Each family is a module of `families`."""
 
-from canter.models.architectures import trace
+from canter.models.model import Model, open_model, trace
 
-__all__ = ["trace"]
+__all__ = ["Model", "open_model", "trace"]

@@ -1,13 +1,13 @@
 """The mixture of experts that stands in for a layer's MLP."""
 
-from canter.checkpoint import Config, Experts, Layer
 from canter.graph.ops import expert_linear, mix_experts, repeat, route, sigmoid, silu
 from canter.graph.tensor import Tensor
+from canter.models.config import Config, Experts, Layer
 from canter.models.layers import gated_mlp, project
-from canter.models.weights import Weights
+from canter.models.scope import Scope
 
 
-def feed_forward(x: Tensor, weights: Weights, layer: Layer, config: Config) -> Tensor:
+def feed_forward(x: Tensor, weights: Scope, layer: Layer, config: Config) -> Tensor:
     experts = layer.experts
     if experts is None:
         return gated_mlp(x, weights, config, silu)
@@ -15,7 +15,7 @@ def feed_forward(x: Tensor, weights: Weights, layer: Layer, config: Config) -> T
     return routed + shared_expert(x, weights, experts.shared_width) if experts.shared_width else routed
 
 
-def routed_experts(x: Tensor, weights: Weights, experts: Experts) -> Tensor:
+def routed_experts(x: Tensor, weights: Scope, experts: Experts) -> Tensor:
     routes = choose(project(x, weights, "ffn_gate_inp", experts.count), weights, experts)
 
     def each(x: Tensor, name: str, outputs: int, inputs: int) -> Tensor:
@@ -26,7 +26,7 @@ def routed_experts(x: Tensor, weights: Weights, experts: Experts) -> Tensor:
     return mixed if experts.scale == 1 else mixed * experts.scale
 
 
-def choose(scores: Tensor, weights: Weights, experts: Experts) -> Tensor:
+def choose(scores: Tensor, weights: Scope, experts: Experts) -> Tensor:
     priority = None
     if not experts.softmax:
         scores = sigmoid(scores)
@@ -35,8 +35,8 @@ def choose(scores: Tensor, weights: Weights, experts: Experts) -> Tensor:
     return route(scores, experts.chosen, softmax=experts.softmax, normalized=experts.normalized, priority=priority)
 
 
-def shared_expert(x: Tensor, weights: Weights, width: int) -> Tensor:
-    """Every token takes it. In Qwen3.5, a gate says how much."""
+def shared_expert(x: Tensor, weights: Scope, width: int) -> Tensor:
+    """Every token takes it. A gate, if the model has one, says how much."""
     hidden = silu(project(x, weights, "ffn_gate_shexp", width)) * project(x, weights, "ffn_up_shexp", width)
     result = project(hidden, weights, "ffn_down_shexp", x.width)
     if weights.get("ffn_gate_inp_shexp.weight"):

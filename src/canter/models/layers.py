@@ -1,40 +1,41 @@
 """The layers that architectures share. Each adds its bias if the checkpoint has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from canter.checkpoint import Config, Layer
 from canter.graph.ops import attention, convolve, embed, linear, normalize, sigmoid, tanh, wanted
 from canter.graph.tensor import Tensor, Vector
-from canter.models.weights import Weights
+from canter.models.config import Config, Layer
+from canter.models.scope import Scope
 from canter.quant import Weight
 
-Norm = Callable[[Tensor, Weights, str, Config], Tensor]
+Outputs = Mapping[str, Tensor]  # what a forward function gives, by name
+Norm = Callable[[Tensor, Scope, str, Config], Tensor]
 
 
-def embed_tokens(weights: Weights, config: Config) -> Tensor:
+def embed_tokens(weights: Scope, config: Config) -> Tensor:
     return embed(weights["token_embd.weight"], config.vocabulary, config.width)
 
 
-def vector(weights: Weights, name: str, width: int) -> Tensor:
+def vector(weights: Scope, name: str, width: int) -> Tensor:
     return Tensor(Vector(weights.shaped(name, width)), (), width)
 
 
-def project(x: Tensor, weights: Weights, name: str, outputs: int) -> Tensor:
+def project(x: Tensor, weights: Scope, name: str, outputs: int) -> Tensor:
     return linear(x, weights.shaped(f"{name}.weight", outputs, x.width), weights.get(f"{name}.bias"))
 
 
-def short_convolution(x: Tensor, weights: Weights, name: str, config: Config) -> Tensor:
-    mixed = convolve(x, weights.shaped(f"{name}.weight", x.width, config.taps))
+def short_convolution(x: Tensor, weights: Scope, name: str, taps: int) -> Tensor:
+    mixed = convolve(x, weights.shaped(f"{name}.weight", x.width, taps))
     return mixed + bias if (bias := weights.get(f"{name}.bias")) else mixed
 
 
-def rms_norm(x: Tensor, weights: Weights, name: str, config: Config) -> Tensor:
+def rms_norm(x: Tensor, weights: Scope, name: str, config: Config) -> Tensor:
     return normalize(x, config.eps) * weights[f"{name}.weight"]
 
 
-def head_norm(x: Tensor, weights: Weights, name: str, config: Config, size: int | None = None) -> Tensor:
+def head_norm(x: Tensor, weights: Scope, name: str, config: Config, size: int | None = None) -> Tensor:
     """Each head is normalized alone, and all share one weight."""
     size = size or config.head_size
     weight = weights.shaped(f"{name}.weight", size)
@@ -43,7 +44,7 @@ def head_norm(x: Tensor, weights: Weights, name: str, config: Config, size: int 
 
 
 def self_attention(
-    x: Tensor, weights: Weights, layer: Layer, config: Config, *, qk_norm: Norm | None = None, gated: bool = False
+    x: Tensor, weights: Scope, layer: Layer, config: Config, *, qk_norm: Norm | None = None, gated: bool = False
 ) -> Tensor:
     queries = project(x, weights, "attn_q", config.heads * config.head_size)
     keys = project(x, weights, "attn_k", config.kv_heads * config.head_size)
@@ -66,12 +67,14 @@ def self_attention(
     return project(mixed, weights, "attn_output", config.width)
 
 
-def gated_mlp(x: Tensor, weights: Weights, config: Config, activation: Callable[[Tensor], Tensor]) -> Tensor:
+def gated_mlp(x: Tensor, weights: Scope, config: Config, activation: Callable[[Tensor], Tensor]) -> Tensor:
     gate = activation(project(x, weights, "ffn_gate", config.mlp_width))
     return project(gate * project(x, weights, "ffn_up", config.mlp_width), weights, "ffn_down", config.width)
 
 
-def unembed(x: Tensor, weights: Weights, config: Config) -> Tensor:
-    logits = project(wanted(x), weights, "token_embd" if config.tied else "output", config.vocabulary)
-    cap = config.logit_softcap
-    return tanh(logits * (1 / cap)) * cap if cap else logits
+def language_head(hidden: Tensor, weights: Scope, config: Config) -> Outputs:
+    """The last hidden state of every row, and the logits of the rows that want them."""
+    logits = project(wanted(hidden), weights, "token_embd" if config.tied else "output", config.vocabulary)
+    if cap := config.logit_softcap:
+        logits = tanh(logits * (1 / cap)) * cap
+    return {"hidden": hidden, "logits": logits}

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ MOST_REAL = 1e30  # inside float32's range, as is its reciprocal
 
 
 @dataclass(frozen=True)
-class Settings:
+class Metadata:
     """A null counts as absent, and a key that is absent and has no default is an error."""
 
     values: Mapping[str, Any]
@@ -60,17 +60,35 @@ class Settings:
             raise UnsupportedError(f"{self.prefix}{key} = {reprlib.repr(value)} in {self.origin} is not supported")
         return supported[supported.index(value)]
 
+    def require(self, options: Mapping[str, Any]) -> None:
+        """Options that change the arithmetic, and the one value of each that is supported."""
+        for key, value in options.items():
+            self.choice(key, value)
+
     def section(self, key: str) -> dict[str, Any]:
         empty: dict[str, Any] = {}
         return self._checked(key, empty, "an object", lambda value: isinstance(value, dict))
 
-    def each(self, key: str, count: int | None = None) -> list["Settings"]:
+    def nested(self, key: str) -> "Metadata":
+        return Metadata(self.section(key), self.origin)
+
+    def under(self, prefix: str) -> "Metadata":
+        return replace(self, prefix=self.prefix + prefix)
+
+    def updated(self, changes: Mapping[str, Any]) -> "Metadata":
+        prefixed = {self.prefix + key: value for key, value in changes.items()}
+        return replace(self, values={**self.values, **prefixed})
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Metadata":
+        return self.updated({key: value for key, value in defaults.items() if key not in self})
+
+    def each(self, key: str, count: int | None = None) -> list["Metadata"]:
         """A view for each element of a list, in which `key` is that element. A lone value stands for `count` alike."""
         value = self.raw(key)
         elements = value if isinstance(value, list) else [value] * (count or 1)
         if count is not None and len(elements) != count:
             raise ModelError(f"{self.prefix}{key} in {self.origin} has {len(elements)} entries, and needs {count}")
-        return [Settings({self.prefix + key: element}, self.origin, self.prefix) for element in elements]
+        return [Metadata({self.prefix + key: element}, self.origin, self.prefix) for element in elements]
 
     def _checked(self, key: str, default: T | None, need: str, valid: Callable[[Any], bool]) -> T:
         value: T | None = self.raw(key)

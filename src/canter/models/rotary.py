@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from canter.checkpoint import Metadata
 from canter.errors import ModelError
 from canter.graph.ops import Rope
 
@@ -35,10 +36,21 @@ def yarn(
 ) -> Rope:
     """Like `llama3`, but the ramp between `fast` and `slow` turns is linear in the pair's index."""
     pairs = len(rope.frequencies)
-    first, last = (pairs * math.log(original_context / (turns * math.tau), base) for turns in (fast, slow))
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original_context / (times * math.tau), base)
+
+    first, last = pair_that_turns(fast), pair_that_turns(slow)
     if truncate:
         first, last = math.floor(first), math.ceil(last)
-    return _blend(rope, factor, [_ramp(pair, max(first, 0), min(last, 2 * pairs - 1)) for pair in range(pairs)])
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return _blend(rope, factor, [_ramp(pair, first, last) for pair in range(pairs)])
+
+
+def read_yarn(keys: Metadata, rope: Rope, base: float, factor: float, original_context: int) -> Rope:
+    """`yarn`, with the options that both kinds of file name alike."""
+    slow, fast = keys.real("beta_slow", 1), keys.real("beta_fast", 32)
+    return yarn(rope, base, factor, original_context, slow, fast, keys.flag("truncate", True))
 
 
 def longrope(short: Rope, long: Rope, original_context: int) -> Rope:

@@ -1,21 +1,70 @@
-"""Weights made from other weights. Nothing is read until the result is, and rows move without being decoded."""
+"""Weights made from other weights, so that every kind of file gives a forward function the same ones.
 
-from collections.abc import Mapping, Sequence
+Names are GGUF's. A matrix is (outputs, inputs), a fused one is split, experts are stacked, a norm's weight is the
+whole factor, and element i of a head turns with element i + half. A matrix is not read until the result is, and its
+rows move without being decoded.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from canter.errors import ModelError
 from canter.graph.tensor import expect
+from canter.models.config import Config
 from canter.quant import F32, Weight
+
+NamedWeights = dict[str, Weight]
+
+
+def changed(weights: NamedWeights, endings: tuple[str, ...], change: Callable[[Weight], Weight]) -> NamedWeights:
+    """The same weights, with `change` made to those whose names have one of these endings."""
+    return {name: change(weight) if name.endswith(endings) else weight for name, weight in weights.items()}
+
+
+def with_whole_norms(weights: NamedWeights) -> NamedWeights:
+    """For safetensors that store a norm's weight less one."""
+    return changed(weights, ("norm.weight",), lambda weight: plus(weight, 1))
+
+
+def unfused(weights: NamedWeights, config: Config) -> NamedWeights:
+    """The same weights, with the tensors that any family's files may fuse split apart."""
+    weights = dict(weights)
+    query_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+    for prefix, layer in config.prefixed_layers():
+        if not layer.recurrent:
+            unfuse(weights, prefix, "attn_qkv", {"attn_q": query_width, "attn_k": kv_width, "attn_v": kv_width})
+        if experts := layer.experts:
+            halves = {"ffn_gate_exps": experts.width, "ffn_up_exps": experts.width}
+            unfuse(weights, prefix, "ffn_gate_up_exps", halves, groups=experts.count)
+    return weights
+
+
+def unfuse(weights: NamedWeights, prefix: str, name: str, parts: Mapping[str, int], groups: int = 1) -> None:
+    """If a layer has this fused matrix, put its parts in its place as `split` makes them; and so with its bias."""
+    for kind in ("weight", "bias"):
+        if whole := weights.pop(f"{prefix}{name}.{kind}", None):
+            for part, weight in split(whole, parts, groups).items():
+                weights[f"{prefix}{part}.{kind}"] = weight
+
+
+def rename(weights: NamedWeights, old: str, new: str) -> None:
+    if old in weights and new not in weights:
+        weights[new] = weights.pop(old)
 
 
 def split(whole: Weight, parts: Mapping[str, int], groups: int = 1) -> dict[str, Weight]:
     """Separate the outputs of a matrix, a stack of them or a bias: `groups` times over, so many of each part."""
     total, stacked = sum(parts.values()), len(whole.shape) == 3
-    expect(whole, *((groups, total) if stacked else (groups * total,)), *whole.shape[1:][-1:])
+    inputs = (whole.columns,) if len(whole.shape) > 1 else ()  # a bias has none
+
+    def shape(outputs: int) -> tuple[int, ...]:
+        return (groups, outputs, *inputs) if stacked else (groups * outputs, *inputs)
+
+    expect(whole, *shape(total))
 
     def part(name: str, start: int, stop: int) -> Weight:
         name, size = f"{whole.name} ({name})", stop - start
@@ -25,10 +74,10 @@ def split(whole: Weight, parts: Mapping[str, int], groups: int = 1) -> dict[str,
         def read() -> NDArray[np.uint8]:
             return whole.read().reshape(groups, total, -1)[:, start:stop].reshape(groups * size, -1)
 
-        return Weight(name, whole.format, (*((groups, size) if stacked else (groups * size,)), whole.columns), read)
+        return Weight(name, whole.format, shape(size), read)
 
-    stops = accumulate(parts.values())
-    return {name: part(name, stop - size, stop) for (name, size), stop in zip(parts.items(), stops, strict=True)}
+    bounds = pairwise(accumulate(parts.values(), initial=0))
+    return {name: part(name, start, stop) for name, (start, stop) in zip(parts, bounds, strict=True)}
 
 
 def stack(matrices: Sequence[Weight]) -> Weight:
@@ -60,6 +109,8 @@ def deinterleaved(weight: Weight, head_size: int) -> Weight:
 
 def transposed(weight: Weight) -> Weight:
     """The last two axes swapped. Blocks cannot be turned, so a quantized tensor becomes float32."""
+    if len(weight.shape) < 2:
+        raise ModelError(f"tensor {weight.name} has shape {weight.shape}, which is not that of a matrix")
     floats = weight if weight.format.size == 1 else plus(weight, 0)
 
     def read() -> NDArray[np.uint8]:

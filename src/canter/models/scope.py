@@ -1,16 +1,16 @@
-"""A checkpoint's tensors, as a forward function takes them."""
+"""A model's tensors, as a forward function takes them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from canter.checkpoint import Config, Layer
 from canter.errors import ModelError
 from canter.graph.tensor import expect
+from canter.models.config import Config, Layer
 from canter.quant import Weight
 
 
 @dataclass(frozen=True)
-class Weights:
+class Scope:
     """The tensors under `prefix`. It notes which are taken: one left over means that the model would run wrongly."""
 
     tensors: Mapping[str, Weight]
@@ -30,8 +30,11 @@ class Weights:
         expect(self[name], *shape)
         return self[name]
 
-    def layers(self, config: Config) -> Iterator[tuple["Weights", Layer]]:
-        return ((replace(self, prefix=f"blk.{index}."), layer) for index, layer in enumerate(config.layers))
+    def under(self, prefix: str) -> "Scope":
+        return replace(self, prefix=self.prefix + prefix)
+
+    def layers(self, config: Config) -> Iterator[tuple["Scope", Layer]]:
+        return ((self.under(prefix), layer) for prefix, layer in config.prefixed_layers())
 
     def unused(self) -> list[str]:
         return [weight.name for name, weight in self.tensors.items() if name not in self.taken]

@@ -1,0 +1,100 @@
+"""The two kinds of checkpoint. Each gives its keys and tensors as they are stored, for a family to read."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from canter.checkpoint import generation
+from canter.checkpoint.files import read_json
+from canter.checkpoint.generation import GenerationConfig
+from canter.checkpoint.gguf_file import GgufFile, read_weights
+from canter.checkpoint.metadata import Metadata
+from canter.checkpoint.safetensors_file import ADAPTER, adapter_refusal, read_folder
+from canter.checkpoint.source import GgufText, HubText
+from canter.errors import ModelError, UnsupportedError
+from canter.quant import Weight
+
+
+@dataclass(frozen=True)
+class HubCheckpoint:
+    """A folder as Hugging Face lays it out."""
+
+    name: str
+    folder: Path
+    keys: Metadata = field(repr=False)  # config.json
+
+    @classmethod
+    def open(cls, name: str, folder: Path) -> "HubCheckpoint":
+        path = folder / "config.json"
+        if os.path.exists(folder / ADAPTER):
+            raise adapter_refusal(folder)
+        if not os.path.exists(path):
+            ggufs = ", ".join(sorted(file.name for file in folder.glob("*.gguf")))
+            advice = f"; name one of its GGUF files: {ggufs}" if ggufs else ""
+            raise ModelError(f"{folder} has no config.json{advice}")
+        keys = Metadata(read_json(path), str(path))
+        if "quantization_config" in keys:
+            method = keys.nested("quantization_config").text("quant_method", "unnamed")
+            raise UnsupportedError(
+                f"{path} has a quantization_config ({method}), which is not supported; "
+                "use a GGUF of the model, or its float weights with --quantize"
+            )
+        return cls(name, folder, keys)
+
+    @property
+    def architecture(self) -> str:
+        return self.keys.text("model_type")
+
+    @property
+    def text(self) -> HubText:
+        return HubText(self.folder)
+
+    def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
+        """The tensors whose names are `wanted`. The others may be of any format."""
+        return read_folder(self.folder, wanted)
+
+    def generation(self) -> GenerationConfig:
+        path = self.folder / "generation_config.json"
+        return generation.from_hub(Metadata(read_json(path) if path.exists() else {}, str(path)), self.keys)
+
+
+@dataclass(frozen=True)
+class GgufCheckpoint:
+    """A GGUF file, or all the parts of a split one."""
+
+    name: str
+    parts: Sequence[GgufFile] = field(repr=False)
+    keys: Metadata = field(repr=False)
+    shapes: Mapping[str, tuple[int, ...]] = field(repr=False)  # of every tensor
+    on_disk: bool  # or else only the headers have been fetched, and no tensor can be read
+
+    @classmethod
+    def open(cls, name: str, parts: Sequence[GgufFile], *, on_disk: bool) -> "GgufCheckpoint":
+        path = parts[0].path
+        keys = Metadata(parts[0].metadata, str(path))
+        if keys.raw("general.type") == "adapter" or "adapter.type" in keys:
+            raise UnsupportedError(f"{path} is an adapter, which Canter does not apply; use llama-export-lora first")
+        shapes = {tensor.name: tensor.shape for part in parts for tensor in part.tensors}
+        if not shapes:
+            raise ModelError(f"{path} holds no weights")
+        return cls(name, parts, keys, shapes, on_disk)
+
+    @property
+    def architecture(self) -> str:
+        return self.keys.text("general.architecture")
+
+    @property
+    def text(self) -> GgufText:
+        return GgufText(self.keys.values)
+
+    def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
+        """The tensors whose names are `wanted`. The others may be of any format."""
+        return read_weights(self.parts, wanted)
+
+    def generation(self) -> GenerationConfig:
+        return generation.from_gguf(self.keys)
+
+
+Checkpoint: TypeAlias = HubCheckpoint | GgufCheckpoint

@@ -1,0 +1,27 @@
+"""The tensors of a GGUF that belong to its text model."""
+
+from canter.checkpoint import GgufCheckpoint
+from canter.models.config import Config
+from canter.models.gguf.config import block_count, model_keys
+from canter.models.gguf.rope import ROPE_TENSORS
+from canter.models.rearranging import NamedWeights, unfused
+
+# Ollama keeps these in the model's own file.
+TOWER = ("v.", "mm.")  # a vision tower and its projector
+DRAFT_HEAD = "mtp."
+
+
+def read_weights(checkpoint: GgufCheckpoint, config: Config) -> NamedWeights:
+    """`read_tensors`, with the usual fused tensors split."""
+    return unfused(read_tensors(checkpoint, config), config)
+
+
+def read_tensors(checkpoint: GgufCheckpoint, config: Config) -> NamedWeights:
+    """Nothing is read but the header."""
+    draft_layers = range(len(config.layers), block_count(model_keys(checkpoint)))
+    others = (*TOWER, DRAFT_HEAD, *ROPE_TENSORS, *map(config.layer_prefix.format, draft_layers))
+    return checkpoint.weights(lambda name: not name.startswith(others))
+
+
+def has_tower(checkpoint: GgufCheckpoint) -> bool:
+    return any(name.startswith(TOWER) for name in checkpoint.shapes)
