@@ -26,6 +26,8 @@ CASES = {
     "raw line breaks": ('root ::= "a\r\n#b" |\n (\n"c" # d\n)', ["a\r\n#b", "c"], ["a\n#b"]),
     "giving text back": ('root ::= [a-z]+ "ing" | "(" root ")"', ["singing", "((ring))"], ["sings", "(ing)"]),
     "a longer literal": ('root ::= "abc" | "a" "b" "d" root', ["abc", "abdabc"], ["abd"]),
+    "a loop in a loop": ('root ::= ([a-z]+ | "(" root ")")+', ["ab(c(d)ef)"], ["a()"]),
+    "two such loops": ('root ::= loop loop\nloop ::= ([a-z]+ | "(" root ")")+', ["ab", "a(bc)"], ["a", "a(b)"]),
     "a shared first byte": ('root ::= [あ-ん]+ "ア" root?', ["あア", "ああアんア"], ["アア"]),
 }
 
@@ -56,10 +58,16 @@ def test_a_malformed_grammar_is_refused(rest):
         compiled("grammar", f"root ::= {rest}")
 
 
-def test_terminals_stay_whole_where_none_can_overrun():
-    source = 'root ::= string | [0-9]+ | "[" root ("," " "? root)* "]"\nstring ::= "\\"" [^"]* "\\""'
+@pytest.mark.parametrize(
+    "source",
+    [
+        'root ::= string | [0-9]+ | "[" root ("," " "? root)* "]"\nstring ::= "\\"" [^"]* "\\""',
+        'root ::= item+\nitem ::= text | "<b>" root "</b>"\ntext ::= [^<]+',
+    ],
+)
+def test_terminals_stay_whole_where_none_can_overrun(source):
     lines = lexemes.lark(gbnf.parse(source, walker().grammars.vocabulary())).splitlines()
-    assert len([line for line in lines if line.startswith("r")]) == 3  # the root, its group, and that group's repeat
+    assert len([line for line in lines if line.startswith("r")]) == 3  # only those on the cycle
 
 
 LETTERS = "abあア"

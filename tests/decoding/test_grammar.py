@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from canter.decoding.grammar import Grammars
+from canter.decoding.grammar.compiler import Grammars
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, AnswerParser
 from canter.text.pieces import Pieces

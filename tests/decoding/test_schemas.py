@@ -115,6 +115,13 @@ CASES = {
         [{"a": 1}, {"b": 1}],
         [{}, {"a": 1, "b": 1}],
     ),
+    "one of, within one of": (
+        {"oneOf": [{"required": ["c"]}, {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}]}
+        | listing(a=WHOLE, b=WHOLE, c=WHOLE),
+        [{"a": 1}, {"b": 1}, {"c": 1}],
+        [{"a": 1, "b": 1}, {"a": 1, "c": 1}],
+    ),
+    "a constant that a rule does not concern": ({"const": [1], "items": {"maxLength": 2}}, [[1]], []),
     "a set of strings": (set_of(TEXT), [["b", "a", "ab", "", "]"]], [["a", "b", "a"], ["", ""]]),
     "a set of choices": (set_of({"enum": ["a", "ab", "yes"]}), [["yes", "ab", "a"]], [["ab", "ab"]]),
     "a set of digits": (set_of(WHOLE | {"minimum": -1, "maximum": 11}, minItems=13), [[*range(11, -2, -1)]], []),
@@ -144,6 +151,14 @@ def test_a_set_never_runs_into_a_dead_end(sentencepiece):
     values = ["Hello", "Hello world", "H", 'a"', "é", 1, 10, 1.5, None]
     for text in answers(set_of({"enum": values}, minItems=len(values)), 20, sentencepiece):
         assert sorted(json.loads(text), key=str) == sorted(values, key=str)
+
+
+@pytest.mark.parametrize(("written", "refused"), [("[0, 0", "e"), ("[1e999, 2e99", "9"), ("[1e999, 1e99", "9")])
+def test_a_number_in_a_set_cannot_become_one_that_no_digit_changes(written, refused):
+    walk, grammar = walker(), compiled("json_schema", set_of({"type": "number"}))[0].copy()
+    for character in written:
+        grammar.advance(walk.tokenizer.token_id(character))
+    assert walk.allowed(grammar) and walk.tokenizer.token_id(refused) not in walk.allowed(grammar)
 
 
 def test_a_set_too_small_for_its_count_is_an_error():

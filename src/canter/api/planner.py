@@ -12,7 +12,7 @@ from canter.api.protocol import Chat, Completion, Options, Request
 from canter.api.running import Order
 from canter.checkpoint import GenerationConfig
 from canter.decoding.budget import ReasoningBudget
-from canter.decoding.grammar import Grammars
+from canter.decoding.grammar.compiler import Grammars
 from canter.decoding.settings import Constraint
 from canter.engine.job import Listener
 from canter.errors import CanterError, ContextLengthError, RequestError

@@ -1,5 +1,1 @@
-"""Constrained answers, through llguidance."""
-
-from canter.decoding.grammar.compiler import Grammars
-
-__all__ = ["Grammars"]
+"""Constrained answers, through llguidance. Start at `compiler`. Nothing is imported here, so `trial` starts fast."""

@@ -118,14 +118,15 @@ class Grammars:
             check_size(size)
             parts = [unmarked(part) for part in marked]
             check_cost(parts)
-        matcher = new_matcher(tokenizer, serialized(parts))
+        is_gbnf = field == "grammar" and sources.is_gbnf(value)
+        matcher = new_matcher(tokenizer, serialized(parts), is_gbnf)
         grammar = Grammar(matcher, self._end_tokens, blamed)
         grammar.copy().mask()  # so that a grammar which nothing can match fails before it is queued
         for warning in matcher.get_grammar_warnings():
             _warn(warning)
         if not any(map(has_sets, marked)):
             return Compiled(grammar, size)
-        scout = new_matcher(LLTokenizer("byte"), serialized(marked))
+        scout = new_matcher(LLTokenizer("byte"), serialized(marked), is_gbnf)
         check(scout, blamed)
         sets = Sets(grammar, scout, self.vocabulary())
         sets.prepare()

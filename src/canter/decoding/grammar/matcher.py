@@ -12,6 +12,8 @@ from canter.decoding.grammar.limits import MAX_STACK_MEGABYTES
 from canter.errors import RequestError
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# GBNF may need terminals of one character, and then the parser works for each byte of the whole vocabulary.
+_GBNF_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=20_000_000, max_items_in_row=50_000)
 _stack_size_lock = threading.Lock()  # the size is a setting of the whole process
 
 
@@ -49,18 +51,19 @@ class Grammar:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
 
-def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+def new_matcher(tokenizer: LLTokenizer, source: str, is_gbnf: bool = False) -> LLMatcher:
     """Compiled on a thread whose stack is deep enough for this source.
 
     llguidance recurses through rules and `$ref`s, and overflowing its stack kills the process. A level takes up to
     4 KB, and under 1 KB for each character of its source.
     """
     megabytes = min(4 + len(source) // 1024, MAX_STACK_MEGABYTES)
+    limits = _GBNF_LIMITS if is_gbnf else _LIMITS
     with ThreadPoolExecutor(1, "canter-grammar") as thread:
         with _stack_size_lock:
             usual = threading.stack_size(megabytes << 20)
             try:
-                matcher = thread.submit(LLMatcher, tokenizer, source, log_level=0, limits=_LIMITS)
+                matcher = thread.submit(LLMatcher, tokenizer, source, log_level=0, limits=limits)
             finally:
                 threading.stack_size(usual)
         return matcher.result()

@@ -10,6 +10,7 @@ from collections import defaultdict
 from functools import reduce
 from itertools import count, pairwise
 from operator import or_
+from typing import TypeGuard
 
 from canter.decoding.grammar.gbnf import Characters, Choice, Node, Repeat, Text
 
@@ -122,8 +123,9 @@ class _Automaton:
     def _build(self, node: Node, first: int, last: int) -> None:
         if isinstance(node, Choice):
             for sequence in node.sequences:
-                links = self._chain(first, last, len(sequence))
-                self._unbuilt += [(item, *link) for item, link in zip(sequence, links, strict=True)]
+                self._sequence(sequence, first, last)
+        elif _is_loop(node) and first not in self.terminal_of:
+            self._loop(node, first, last)
         elif isinstance(node, Repeat):
             self._repeat(node, first, last)
         elif isinstance(node, Text):
@@ -134,6 +136,38 @@ class _Automaton:
             self._moves[first].append((reduce(or_, spans, 0), last))
         else:  # a token could be any text, and so the start of any terminal's next part
             self._moves[first].append((_ANY_BYTE, last))
+
+    def _sequence(self, items: list[Node], first: int, last: int) -> None:
+        links = self._chain(first, last, len(items))
+        self._unbuilt += [(item, *link) for item, link in zip(items, links, strict=True)]
+
+    def _loop(self, node: Repeat, first: int, last: int) -> None:
+        """In `([a-z]+ | tag)*` the letters may run on, since two turns of them match nothing that one does not."""
+        choices = self._choices(node.item)
+        starts = [self._state(None) for _ in choices]
+        again = self._state(None)
+        self._skips[first] += starts if node.least else [again]
+        self._skips[again] += [*starts, last]
+        for start, items in zip(starts, choices, strict=True):
+            end = again
+            if len(items) == 1 and items[0] in self._terminals and _is_loop(_unwrapped(items[0])):
+                self._budget.spend(len(starts))
+                end = self._state(None)
+                self._skips[end] += [*(other for other in starts if other != start), last]
+            self._sequence(items, start, end)
+
+    def _choices(self, node: Node) -> list[list[Node]]:
+        """Its sequences, through the rules that only choose."""
+        choices, seen, pending = [], set(), [[node]]
+        while pending:
+            self._budget.spend(1)
+            match items := pending.pop():
+                case [Choice() as rule] if rule not in self._terminals:
+                    pending += [] if rule in seen else rule.sequences
+                    seen.add(rule)
+                case _:
+                    choices.append(items)
+        return choices
 
     def _repeat(self, node: Repeat, first: int, last: int) -> None:
         counted = node.most is not None and node.most <= _COUNTED
@@ -151,6 +185,16 @@ class _Automaton:
         self._skips[first].append(states[0])
         self._skips[states[-1]].append(last)
         return list(pairwise(states))
+
+
+def _is_loop(node: Node) -> TypeGuard[Repeat]:
+    return isinstance(node, Repeat) and node.least <= 1 and node.most is None
+
+
+def _unwrapped(terminal: Node) -> Node:
+    while isinstance(terminal, Choice) and [len(items) for items in terminal.sequences] == [1]:
+        terminal = terminal.sequences[0][0]
+    return terminal
 
 
 def _first_byte(code: int) -> int:

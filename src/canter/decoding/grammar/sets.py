@@ -7,6 +7,7 @@ A token is ruled out if it ends an item that came before, or if the scout can go
 
 import ctypes
 import json
+import re
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ _MARK = json.dumps(SET_MARK, ensure_ascii=False).encode()
 _MISSPELLED_MARK = _MARK.replace(b":", b"?")  # only free text allows this too
 # The tokens that could end an item, by where they begin.
 _IN_STRING, _IN_SET, _OUTSIDE = rb'"', rb'[",\]}]', rb"\[[^\]]+,"
+# No further digit can change 0e1 or 1e999, so in an exponent any token could settle an item's value.
+_EXPONENT = re.compile(rb" -?[0-9.]+[eE][+-]?[0-9]*")
+_OF_EXPONENT, _STARTS_EXPONENT = rb"\A[0-9+-]+\Z", rb"\A[0-9.]*[eE][0-9+-]*\Z"
 _UNFINISHED = object()
 
 
@@ -60,7 +64,10 @@ class _Place(NamedTuple):
 
     def may_repeat(self) -> bool:
         begun = (spelling.startswith(item) for level, item in self.items() for spelling in level.spellings)
-        return any(begun) or self.repeats()
+        return any(begun) or self.repeats() or (self.in_exponent() and not self.text[-1:].isdigit())
+
+    def in_exponent(self) -> bool:
+        return any(_EXPONENT.fullmatch(item) for _, item in self.items())
 
 
 class Sets:
@@ -72,7 +79,7 @@ class Sets:
 
     def prepare(self) -> None:
         """Index the vocabulary now, and not in mid-answer."""
-        for pattern in (_IN_STRING, _IN_SET, _OUTSIDE):
+        for pattern in (_IN_STRING, _IN_SET, _OUTSIDE, _OF_EXPONENT, _STARTS_EXPONENT):
             self._vocabulary.matching(pattern)
         _ = self._vocabulary.by_piece, self._vocabulary.longest
 
@@ -113,6 +120,8 @@ class Sets:
         """The tokens that could end an item, or that go on as an earlier one did."""
         place, vocabulary = self._place, self._vocabulary
         suspects = set(vocabulary.matching(_IN_STRING if place.quoted else _IN_SET if place.levels else _OUTSIDE))
+        if place.levels and not place.quoted:
+            suspects.update(vocabulary.matching(_OF_EXPONENT if place.in_exponent() else _STARTS_EXPONENT))
         for level, item in place.items():
             for spelling in level.spellings:
                 if spelling.startswith(item):
@@ -145,7 +154,7 @@ def _can_differ(place: _Place, scout: LLMatcher, piece: bytes) -> bool:
         mask = int.from_bytes(scout.compute_bitmask(), "little")
         for piece in (bytes([byte]) for byte in range(255) if mask >> byte & 1):
             after = _read(place, piece, scout)
-            if after is None or (piece == b"0" and place.repeats() and after.repeats()):  # 1.5 is also 1.50, and so on
+            if after is None or (place.repeats() and after.repeats()):  # 1.5 is also 1.50, and so on
                 continue
             if not after.may_repeat():
                 return True

@@ -16,7 +16,7 @@ from canter.text.schema import json_value
 
 _MAX_PARTS = 50_000  # so that the compiling thread's stack is deep enough. A schema has the same limit.
 _MAX_GBNF_RULES = 5_000
-_GBNF_RULE = re.compile(r"(?:\A|(?<=[\r\n]))[ \t]*[\w-]+[ \t]*::=")
+_GBNF_RULE = re.compile(r"(?:\A\ufeff?|[\r\n])[ \t]*+[\w-]++[ \t]*+::=")
 
 
 def plain(field: str, value: Any) -> Any:
@@ -52,6 +52,10 @@ def lark(field: str, value: Any, vocabulary: Vocabulary) -> str:
     return _from_regex(value) if field == "regex" else _from_grammar(value.removeprefix("\ufeff"), vocabulary)
 
 
+def is_gbnf(grammar: str) -> bool:
+    return _GBNF_RULE.search(grammar) is not None
+
+
 def _from_regex(regex: str) -> str:
     backslashes = len(regex) - len(regex.rstrip("\\"))
     if backslashes % 2:  # llguidance would drop it
@@ -60,7 +64,7 @@ def _from_regex(regex: str) -> str:
 
 
 def _from_grammar(text: str, vocabulary: Vocabulary) -> str:
-    source = _from_gbnf(text, vocabulary) if _GBNF_RULE.search(text) else re.sub(r"\r\n?", "\n", text)
+    source = _from_gbnf(text, vocabulary) if is_gbnf(text) else re.sub(r"\r\n?", "\n", text)
     if sum(map(source.count, ":([")) > _MAX_PARTS:
         raise RequestError(f"grammar is over the limit of {_MAX_PARTS:,} rules and opening brackets", "grammar")
     return source

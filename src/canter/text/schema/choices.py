@@ -1,51 +1,64 @@
 """`oneOf`, which a grammar can enforce only as an `anyOf` whose choices do not overlap."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import Any
 
 from canter.text.schema.document import Document
-from canter.text.schema.keywords import Part, declared_types, intended_types, listed_values
+from canter.text.schema.keywords import (
+    AS_IT_IS,
+    Part,
+    declared_types,
+    intended_types,
+    listed_values,
+    stays_as_it_is,
+    type_of,
+)
 from canter.text.schema.objects import Keys
 
 _DEPTH = 4  # of nested objects that are searched for a difference
 _PAIRS_A_STEP = 4
-_TYPE_OF = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
+
+_Branching = Callable[[list[Part], int, Document], list[list[Part]]]
 
 
 def first_choice(parts: list[Part]) -> int | None:
     return next((at for at, part in enumerate(parts) if "anyOf" in part or "oneOf" in part), None)
 
 
-def branches(parts: list[Part], at: int, document: Document) -> list[list[Part]]:
+def disjoint_branches(parts: list[Part], at: int, document: Document) -> list[list[Part]]:
+    """`_branches`, narrowed if need be so that what matches one choice of a `oneOf` matches no other.
+
+    Objects are told apart by a key: a tag that has a default becomes required, or a key that another choice requires
+    is left out.
+    """
+    choices = _branches(parts, at, document)
+    if "oneOf" not in parts[at]:
+        return choices
+    forms = [list(_forms(choice, document, _branches)) for choice in choices]
+    document.spend(sum(map(len, forms)) ** 2 // _PAIRS_A_STEP)
+    narrowed = []
+    for choice, own in zip(choices, forms, strict=True):
+        rivals = [form for other in forms if other is not own for form in other]
+        if all(form.apart_from(rivals) == [] for form in own):
+            narrowed.append(choice)
+            continue
+        for form in _forms(choice, document, disjoint_branches):
+            further = form.apart_from(rivals)
+            if further is None:
+                document.cannot_enforce("oneOf, whose choices may overlap,")
+                return choices
+            narrowed.append(form.parts + further)
+    return narrowed
+
+
+def _branches(parts: list[Part], at: int, document: Document) -> list[list[Part]]:
     """The parts, with each of the choices of one of them in its place."""
     (choices,) = parts[at].values()
     document.spend(len(choices) * len(parts))
     return [[*parts[:at], *document.parts([choice]), *parts[at + 1 :]] for choice in choices]
 
 
-def exclusive(choices: list[list[Part]], document: Document) -> list[list[Part]]:
-    """Each choice, narrowed if need be so that what matches it matches no other.
-
-    Objects are told apart by a key: a tag that has a default becomes required, or a key that another choice requires
-    is left out.
-    """
-    forms = [list(_forms(parts, document)) for parts in choices]
-    document.spend(sum(map(len, forms)) ** 2 // _PAIRS_A_STEP)
-    narrowed = []
-    for parts, own in zip(choices, forms, strict=True):
-        rivals = [form for other in forms if other is not own for form in other]
-        further = [form.apart_from(rivals) for form in own]
-        if None in further:
-            document.cannot_enforce("oneOf, whose choices may overlap,")
-            return choices
-        narrowed += (
-            [form.parts + (rules or []) for form, rules in zip(own, further, strict=True)] if any(further) else [parts]
-        )
-    return narrowed
-
-
-def _forms(parts: list[Part], document: Document) -> Iterator["_Form"]:
+def _forms(parts: list[Part], document: Document, branches: _Branching) -> Iterator["_Form"]:
     """With every choice made, in each possible way."""
     pending = [parts]
     while pending:
@@ -65,7 +78,7 @@ class _Form:
         self._values: set[Hashable] | None = None if values is None else set(values)
         self._allowed = set(declared_types(parts))  # as a validator sees it
         if values is not None:
-            self._allowed &= {_type_of(value) for value in values.values()}
+            self._allowed &= {type_of(value) for value in values.values()}
         self._written = self._allowed & set(intended_types(parts))  # in an answer
         self._inner: dict[str, list[_Form]] = {}
 
@@ -111,9 +124,7 @@ class _Form:
 
     def _at(self, key: str) -> list["_Form"]:
         if key not in self._inner:
-            self._inner[key] = list(_forms(self._document.parts(self._keys.schemas_at(key)), self._document))
+            parts = self._document.parts(self._keys.schemas_at(key))
+            parts += [AS_IT_IS] if stays_as_it_is(self.parts) else []
+            self._inner[key] = list(_forms(parts, self._document, _branches))
         return self._inner[key]
-
-
-def _type_of(value: Any) -> str:
-    return _TYPE_OF.get(type(value)) or ("number" if value % 1 else "integer")

@@ -7,6 +7,8 @@ Part = dict[str, Any]
 
 NEVER: Part = {"enum": []}
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+# Among a value's parts, this stops it being narrowed at any depth, since it must still equal a constant, say.
+AS_IT_IS: Part = {"type": list(TYPES)}
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 # A keyword says nothing of values of another type.
 KEYWORDS_OF = {
@@ -22,6 +24,7 @@ UNENFORCEABLE = (
     *("not", "if", "$dynamicRef", "$recursiveRef"),
     *("contains", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"),
 )
+_TYPE_OF = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies", "contains"}
 
 
@@ -121,11 +124,22 @@ def intended_types(parts: list[Part]) -> list[str]:
 
 
 def listed_values(parts: list[Part]) -> dict[Hashable, Any] | None:
-    """The values that every `enum` lists, by `identity`, if there is any `enum`."""
+    """The values that every `enum` lists, by `identity`, if there is any `enum`. Each has a type that is allowed."""
     lists = [{identity(value): value for value in values} for values in values_of(parts, "enum")]
     if not lists:
         return None
-    return {key: value for key, value in lists[0].items() if all(key in other for other in lists[1:])}
+    types = declared_types(parts)
+    shared = {key: value for key, value in lists[0].items() if all(key in other for other in lists[1:])}
+    return {key: value for key, value in shared.items() if type_of(value) in types}
+
+
+def stays_as_it_is(parts: list[Part]) -> bool:
+    """Whether the values within this one must not be narrowed."""
+    return any(part is AS_IT_IS or "enum" in part for part in parts)
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_OF.get(type(value)) or ("number" if value % 1 else "integer")
 
 
 def identity(value: Any) -> Hashable:

@@ -7,13 +7,13 @@ holds a `$ref` is written once, as a definition, which is what makes cycles end.
 """
 
 from collections import deque
-from collections.abc import Callable
 from reprlib import repr as brief
 from typing import Any
 
-from canter.text.schema.choices import branches, exclusive, first_choice
+from canter.text.schema.choices import disjoint_branches, first_choice
 from canter.text.schema.document import Document
 from canter.text.schema.keywords import (
+    AS_IT_IS,
     KEYWORDS_OF,
     NEVER,
     TYPES,
@@ -22,17 +22,17 @@ from canter.text.schema.keywords import (
     counts,
     intended_types,
     listed_values,
+    stays_as_it_is,
     values_of,
 )
 from canter.text.schema.numbers import is_exact, number_rules
-from canter.text.schema.objects import Keys, counted
-from canter.text.schema.strings import searcher, string_rules
+from canter.text.schema.objects import Keys, Names, counted
+from canter.text.schema.strings import string_rules
 
 # llguidance has no `uniqueItems`. Such an array may begin with this value instead, whose key only a schema can spell,
 # and so `canter.decoding.grammar.sets` can ask a grammar which arrays it must watch.
 SET_MARK = {"\x7f": None}
 _STRING: Part = {"type": ["string"]}
-_OPEN: Part = {}  # among a value's parts, it keeps objects open at every depth, since others' rules apply to it too
 
 Written = Part | bool
 
@@ -56,11 +56,11 @@ class Narrowing:
                 definitions[reference["$ref"].removeprefix("#/$defs/")] = _as_dict(written)
         return root | ({"$defs": definitions} if definitions else {})
 
-    def _inner(self, schemas: list[Any], keep_open: bool) -> Written:
-        return self._value(self._document.parts(schemas) + [_OPEN] * keep_open)
+    def _inner(self, schemas: list[Any], as_it_is: bool) -> Written:
+        return self._value(self._document.parts(schemas) + ([AS_IT_IS] if as_it_is else []))
 
     def _value(self, parts: list[Part]) -> Written:
-        if not any("$ref" in part or "oneOf" in part for part in parts):  # `exclusive` looks through references
+        if not any("$ref" in part or "oneOf" in part for part in parts):  # a `oneOf` looks through them
             return self._in_place(parts)
         key = tuple(dict.fromkeys(map(id, parts)))
         if key not in self._references:
@@ -73,9 +73,7 @@ class Narrowing:
         self._document.spend(4 + len(parts))
         if (at := first_choice(parts)) is None:
             return self._merged(parts)
-        choices = branches(parts, at, self._document)
-        if "oneOf" in parts[at]:
-            choices = exclusive(choices, self._document)
+        choices = disjoint_branches(parts, at, self._document)
         written = [schema for schema in self._choices(choices) if schema is not False]
         if len(written) > 1:
             return {} if {} in written else {"anyOf": written}
@@ -104,10 +102,10 @@ class Narrowing:
             rules["type"] = names if len(names) > 1 else names[0]
         if values is not None and self._can_spell(list(values.values())):
             rules["enum"] = list(values.values())
-        keep_open = values is not None or any(part is _OPEN for part in parts)
+        as_it_is = stays_as_it_is(parts)
         for own in (
-            self._object(parts, keep_open) if "object" in types else {},
-            self._array(parts, keep_open) if "array" in types else {},
+            self._object(parts, as_it_is) if "object" in types else {},
+            self._array(parts, as_it_is) if "array" in types else {},
             string_rules(parts, self._document) if "string" in types else {},
             number_rules(parts, self._document) if "integer" in types else {},
         ):
@@ -130,15 +128,15 @@ class Narrowing:
             self._document.cannot_enforce(f"the constant {brief(rounded[0])}, which has too many digits,")
         return not rounded
 
-    def _array(self, parts: list[Part], keep_open: bool) -> Part:
+    def _array(self, parts: list[Part], as_it_is: bool) -> Part:
         rules = counts(parts, "minItems", "maxItems")
         prefixes = [part.get("prefixItems", []) for part in parts]
         prefix = []
         for at in range(max(map(len, prefixes), default=0)):
             pairs = zip(parts, prefixes, strict=True)
             schemas = [own[at] if at < len(own) else part.get("items", True) for part, own in pairs]
-            prefix.append(self._inner(schemas, keep_open))
-        items = self._inner(values_of(parts, "items"), keep_open) if values_of(parts, "items") else {}
+            prefix.append(self._inner(schemas, as_it_is))
+        items = self._inner(values_of(parts, "items"), as_it_is) if values_of(parts, "items") else {}
         if any(values_of(parts, "uniqueItems")) and rules.get("maxItems", 2) > 1:
             if self._mark_sets:
                 first = prefix.pop(0) if prefix else items
@@ -148,67 +146,48 @@ class Narrowing:
                 rules["uniqueItems"] = True
         return rules | ({"prefixItems": prefix} if prefix else {}) | ({} if items == {} else {"items": items})
 
-    def _object(self, parts: list[Part], keep_open: bool) -> Part:
+    def _object(self, parts: list[Part], as_it_is: bool) -> Part:
         if not any(part.keys() & KEYWORDS_OF["object"] for part in parts):
             return {}
         keys, count = Keys(parts, self._document), counts(parts, "minProperties", "maxProperties")
-        properties = {key: self._inner(keys.schemas_at(key), keep_open) for key in keys.listed}
+        names = self._names(parts)
+        properties = {key: names.allow(key) and self._inner(keys.schemas_at(key), as_it_is) for key in keys.listed}
         patterns = {}
         for pattern in keys.patterns:
-            # llguidance holds a listed key to the pattern's schema as well.
-            shared = any(map(keys.searcher(pattern), keys.listed))
-            patterns[pattern] = self._inner(keys.schemas_under(pattern), keep_open or shared)
-        enough = bool(patterns) or sum(each is not False for each in properties.values()) >= count.get(
-            "minProperties", 0
-        )
-        if keys.closable and enough and not keep_open:
-            others: Written = False
-        else:
-            others = self._inner(keys.other_schemas(), keep_open) if keys.other_schemas() else {}
+            shared = any(map(keys.searcher(pattern), keys.listed))  # llguidance holds such a key to both schemas
+            patterns[pattern] = self._inner(keys.schemas_under(pattern), as_it_is or shared)
 
-        if names := self._names(parts):
-            allowed, unlisted = names
-            if isinstance(unlisted, list):
-                if others is not False or patterns:
-                    free = [key for key in unlisted if key not in properties]
-                    properties |= {key: self._inner(keys.schemas_at(key), keep_open) for key in free}
-                patterns, others = {}, False
-            elif patterns or (others is not False and unlisted is None):
-                self._document.cannot_enforce("propertyNames, with more than one rule for a key,")
-            elif others is not False:
-                patterns, others = {str(unlisted): others}, False
-            properties = {key: schema if allowed(key) else False for key, schema in properties.items()}
+        possible = sum(schema is not False for schema in properties.values())
+        has_enough_keys = bool(patterns) or possible >= count.get("minProperties", 0)
+        others: Written = {}
+        if keys.closable and has_enough_keys and not as_it_is:
+            others = False
+        elif schemas := keys.other_schemas():
+            others = self._inner(schemas, as_it_is)
 
-        rules = {"properties": properties, "required": list(keys.required), "patternProperties": patterns}
+        # llguidance has no `propertyNames`, so the keys that are not listed become a list or a pattern.
+        has_unlisted = others is not False or bool(patterns)
+        if has_unlisted and names.listed is not None:
+            unlisted = [key for key in names.listed if key not in properties and names.allow(key)]
+            properties |= {key: self._inner(keys.schemas_at(key), as_it_is) for key in unlisted}
+            patterns, others = {}, False
+        elif has_unlisted and names.patterns and (patterns or names.patterns[1:]):
+            self._document.cannot_enforce("propertyNames, with more than one rule for a key,")
+        elif has_unlisted and names.patterns:
+            patterns, others = {names.patterns[0]: others}, False
+
+        rules: Part = {"properties": properties, "required": list(keys.required), "patternProperties": patterns}
         rules = {keyword: value for keyword, value in rules.items() if value}
-        # An object that is open by its own word stays so if it is narrowed again.
-        said = others != {} or bool(properties or patterns)
-        return counted(rules | ({"additionalProperties": others} if said else {}), count)
+        if others != {} or properties or patterns:  # so that an open object stays open if it is narrowed again
+            rules["additionalProperties"] = others
+        return counted(rules, count)
 
-    def _names(self, parts: list[Part]) -> tuple[Callable[[str], bool], list[str] | str | None] | None:
-        """What `propertyNames` allows, if not all: a test, and the same as a list or one pattern if it can be."""
+    def _names(self, parts: list[Part]) -> Names:
         schemas = values_of(parts, "propertyNames")
         rules = _as_dict(self._in_place([*self._document.parts(schemas), _STRING])) if schemas else {}
-        choices = rules.get("anyOf", [rules])
-        if all(each.keys() <= {"type", "enum"} and "enum" in each for each in choices):
-            names = {name: None for each in choices for name in each["enum"] if isinstance(name, str)}
-            return names.__contains__, list(names)
-        if not rules.keys() <= {"type", "pattern", "minLength", "maxLength"}:
+        if (names := Names.of(rules)) is None:
             self._document.cannot_enforce(f"propertyNames of {brief(schemas[0])}")
-            return None
-        patterns = [rules["pattern"]] if "pattern" in rules else []
-        least, most = rules.get("minLength", 0), rules.get("maxLength", "")
-        if least or most != "":
-            patterns.append(f"^(?s:.{{{least},{most}}})$")
-        if not patterns:
-            return None
-
-        def allowed(key: str) -> bool:
-            fits = least <= len(key) and (most == "" or len(key) <= most)
-            return fits and matches(key)
-
-        matches = searcher(rules.get("pattern", ""))
-        return allowed, patterns[0] if len(patterns) == 1 else None
+        return names or Names()
 
 
 def _as_dict(schema: Written) -> Part:

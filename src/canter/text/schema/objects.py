@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import combinations
+from math import inf
 from reprlib import repr as brief
 from typing import Any
 
@@ -55,6 +56,36 @@ class Keys:
 
     def _others(self, parts: list[Part]) -> list[Any]:
         return [] if self._loose else values_of(parts, "additionalProperties")
+
+
+class Names:
+    """The keys that `propertyNames` allows: those that are listed, if any are, and that match all the patterns."""
+
+    def __init__(
+        self, listed: dict[str, None] | None = None, pattern: str = "", least: int = 0, most: float = inf
+    ) -> None:
+        self.listed = listed
+        self.patterns = [pattern] if pattern else []
+        if least or most < inf:
+            self.patterns.append(f"^(?s:.{{{least},{most if most < inf else ''}}})$")
+        self._matches = searcher(pattern) if pattern else None
+        self._least, self._most = least, most
+
+    @staticmethod
+    def of(rules: Part) -> "Names | None":
+        """From a string's schema that has been narrowed. None if it has any other kind of rule."""
+        choices = rules.get("anyOf", ())
+        if choices and all(each.keys() == {"type", "enum"} for each in choices):
+            return Names(dict.fromkeys(name for each in choices for name in each["enum"]))
+        if not rules.keys() <= {"type", "enum", "pattern", "minLength", "maxLength"}:
+            return None
+        listed = dict.fromkeys(rules["enum"]) if "enum" in rules else None
+        return Names(listed, rules.get("pattern", ""), rules.get("minLength", 0), rules.get("maxLength", inf))
+
+    def allow(self, key: str) -> bool:
+        if self.listed is not None and key not in self.listed:
+            return False
+        return self._least <= len(key) <= self._most and (self._matches is None or self._matches(key))
 
 
 def counted(rules: Part, count: Part) -> Part:
