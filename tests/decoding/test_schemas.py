@@ -161,6 +161,11 @@ def test_a_number_in_a_set_cannot_become_one_that_no_digit_changes(written, refu
     assert walk.allowed(grammar) and walk.tokenizer.token_id(refused) not in walk.allowed(grammar)
 
 
+def test_a_bound_cannot_be_written_twice_in_two_ways():
+    for text in answers(set_of({"type": "number", "minimum": 1, "maximum": 2}, minItems=6, maxItems=6), 20):
+        assert len(set(json.loads(text))) == 6
+
+
 def test_a_set_too_small_for_its_count_is_an_error():
     with pytest.raises(RequestError, match="uniqueItems"):
         answers(set_of({"type": "boolean"}, minItems=3))

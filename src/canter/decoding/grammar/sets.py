@@ -24,9 +24,10 @@ _MARK = json.dumps(SET_MARK, ensure_ascii=False).encode()
 _MISSPELLED_MARK = _MARK.replace(b":", b"?")  # only free text allows this too
 # The tokens that could end an item, by where they begin.
 _IN_STRING, _IN_SET, _OUTSIDE = rb'"', rb'[",\]}]', rb"\[[^\]]+,"
-# No further digit can change 0e1 or 1e999, so in an exponent any token could settle an item's value.
+# A number's value may be settled before it ends: no digit changes 0e1 or 1e999, and with a maximum of 1, "1." is 1.
+_AWAITS_DIGIT = re.compile(rb" -?[0-9.]+(\.|[eE][+-]?)")
 _EXPONENT = re.compile(rb" -?[0-9.]+[eE][+-]?[0-9]*")
-_OF_EXPONENT, _STARTS_EXPONENT = rb"\A[0-9+-]+\Z", rb"\A[0-9.]*[eE][0-9+-]*\Z"
+_OF_EXPONENT, _POINT_OR_EXPONENT = rb"\A[0-9+-]+\Z", rb"\A[0-9.]*[.eE][0-9+-]*\Z"
 _UNFINISHED = object()
 
 
@@ -64,7 +65,7 @@ class _Place(NamedTuple):
 
     def may_repeat(self) -> bool:
         begun = (spelling.startswith(item) for level, item in self.items() for spelling in level.spellings)
-        return any(begun) or self.repeats() or (self.in_exponent() and not self.text[-1:].isdigit())
+        return any(begun) or self.repeats() or any(_AWAITS_DIGIT.fullmatch(item) for _, item in self.items())
 
     def in_exponent(self) -> bool:
         return any(_EXPONENT.fullmatch(item) for _, item in self.items())
@@ -79,7 +80,7 @@ class Sets:
 
     def prepare(self) -> None:
         """Index the vocabulary now, and not in mid-answer."""
-        for pattern in (_IN_STRING, _IN_SET, _OUTSIDE, _OF_EXPONENT, _STARTS_EXPONENT):
+        for pattern in (_IN_STRING, _IN_SET, _OUTSIDE, _OF_EXPONENT, _POINT_OR_EXPONENT):
             self._vocabulary.matching(pattern)
         _ = self._vocabulary.by_piece, self._vocabulary.longest
 
@@ -121,7 +122,7 @@ class Sets:
         place, vocabulary = self._place, self._vocabulary
         suspects = set(vocabulary.matching(_IN_STRING if place.quoted else _IN_SET if place.levels else _OUTSIDE))
         if place.levels and not place.quoted:
-            suspects.update(vocabulary.matching(_OF_EXPONENT if place.in_exponent() else _STARTS_EXPONENT))
+            suspects.update(vocabulary.matching(_OF_EXPONENT if place.in_exponent() else _POINT_OR_EXPONENT))
         for level, item in place.items():
             for spelling in level.spellings:
                 if spelling.startswith(item):
