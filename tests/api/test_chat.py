@@ -102,7 +102,8 @@ def test_a_call_as_a_real_template_writes_it_is_read_back(shared, name):
         call = {"id": "a1b2c3d4e", "function": {"name": function, "arguments": arguments}}
         messages = [*HI, {"role": "assistant", "content": "", "tool_calls": [call]}]
         text = ChatTemplate(source, toy_tokenizer()).render(messages, TOOLS, add_generation_prompt=False).text
-        written = text[text.rindex(call_format(source).opener or '{"name": "' + function) :]
+        format = call_format(source)
+        written = text[text.rindex(format.opener if format.needs_opener else '{"name": "' + function) :]
         [read] = scripted(written, template=source).chat(HI, TOOLS, reasoning=False).tool_calls
         assert (read.name, read.arguments) == (function, arguments)
 

@@ -63,6 +63,27 @@ WRITTEN = {
 }
 
 
+def spell_call(family, name, pairs, spell=lambda value: json.dumps(value, ensure_ascii=False)):
+    """One call, with its arguments in the order of `pairs`, which may hold a key twice."""
+    bare = [(key, value if isinstance(value, str) else spell(value)) for key, value in pairs]
+    if family == "qwen-xml":
+        arguments = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in bare)
+        return f"<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>"
+    if family == "glm":
+        arguments = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in bare)
+        return f"<tool_call>{name}\n{arguments}</tool_call>"
+    if family == "lfm":
+        arguments = ", ".join(f"{key}={spell(value)}" for key, value in pairs)
+        return f"<|tool_call_start|>[{name}({arguments})]<|tool_call_end|>"
+    arguments = "{" + ", ".join(f"{spell(key)}: {spell(value)}" for key, value in pairs) + "}"
+    call = f'{{"name": "{name}", "arguments": {arguments}}}'
+    return {
+        "llama": call.replace('"arguments"', '"parameters"', 1),
+        "mistral-list": f"[TOOL_CALLS][{call}]",
+        "mistral-args": f"[TOOL_CALLS]{name}[ARGS]{arguments}",
+    }.get(family, f"<tool_call>\n{call}\n</tool_call>")
+
+
 @cache
 def toy_tokenizer(sentencepiece=False):
     """Its merges cross words and markers, so that tokens straddle every boundary that a parser cares about."""

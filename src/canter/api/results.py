@@ -1,7 +1,8 @@
 """Whole answers, put together from chunks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +39,7 @@ class Result:
             top_logprobs=[dict(token.alternatives) for token in chunk.tokens] if logprobs else None,
             finish_reason=chunk.finish_reason,
             reasoning=chunk.reasoning,
-            tool_calls=[ToolCall(c.id or "", c.name or "", json.loads(c.arguments)) for c in chunk.tool_calls],
+            tool_calls=list(_finished(chunk.tool_calls)),
             usage=chunk.usage,
         )
 
@@ -54,6 +55,13 @@ class Result:
                 for call in self.tool_calls
             ]
         return message
+
+
+def _finished(calls: Sequence[ToolCallDelta]) -> Iterator[ToolCall]:
+    """Without a last call whose arguments were cut off."""
+    for call in calls:
+        with suppress(json.JSONDecodeError):
+            yield ToolCall(call.id or "", call.name or "", json.loads(call.arguments))
 
 
 def merge(chunks: Sequence[Chunk]) -> Chunk:

@@ -194,7 +194,7 @@ class _Listener:
         self._index = index
         self._mailbox = mailbox
         self._stream = stream
-        self._answer = AnswerParser(plan.pieces, plan.answer_format, stream=stream)
+        self._answer = AnswerParser(plan.pieces, plan.answer_format)
         self._tokens: list[Token] = []
         self._prompt_tokens: Sequence[Token] = ()
 
@@ -214,7 +214,7 @@ class _Listener:
             self.fail(CanterError("the model was closed before the answer was finished"))
             return
         answer = self._answer
-        answer.end()
+        answer.end(cut=ending == "length")
         if ending == "length" and answer.stop is None:
             self._post("length", None, usage)
         else:

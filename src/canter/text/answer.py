@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 from canter.text.pieces import Pieces
 from canter.text.reasoning import Reasoning
-from canter.text.rules import ANY, Rules, either, literal, without
-from canter.text.scanner import Malformed, Markers, Reading, Scanner
-from canter.text.tools.calls import CallFormat, Calls, Delta
+from canter.text.rules import Rules
+from canter.text.scanner import Markers, Reading, Scanner
+from canter.text.tools.calls import CallFormat, Delta
 from canter.text.tools.function import Function
+from canter.text.tools.grammar import AnswerGrammar
+from canter.text.tools.reader import CallReader
 
 _NO_MARKERS = Markers()
 
@@ -20,6 +22,9 @@ class ToolUse:
     functions: Mapping[str, Function] = field(default_factory=dict)  # those that may be called; none forbids calls
     required: bool = False
     parallel: bool = True
+
+    def __post_init__(self) -> None:
+        self.format.prepare(self.functions.values())
 
     @property
     def needs_grammar(self) -> bool:
@@ -44,30 +49,17 @@ class AnswerFormat:
     def grammar(self, text: str) -> str:
         """The whole answer in Lark. `text` refers to the caller's grammar, if there is one."""
         rules = Rules()
-        reasoning = self.reasoning.grammar(rules) if self.reasoning else ""
-        tools = self.tools
-        if tools is None:
-            return rules.source(f"{reasoning} {text}")
-        opener = literal(tools.format.opener)
-        prose = without(tools.format.opener) if opener else f"({ANY} & ~(/\\s*/ {tools.format.initials} {ANY}))"
-        if self.reasoning:
-            prose = f"({prose} & ~{self.reasoning.opening()})"
-        choices = [] if tools.required else [text if self.constrained else rules.terminal(prose)]
-        if tools.functions:
-            if opener and not tools.required and not self.constrained:
-                opener = rules.terminal(f"{prose} {opener}")
-            choices.append(f"{opener} {tools.format.grammar(rules, list(tools.functions.values()), tools.parallel)}")
-        return rules.source(f"{reasoning} {either(choices)}")
+        if tools := self.tools:
+            answer = AnswerGrammar(rules, tools.format, self.reasoning, text if self.constrained else None)
+            functions = list(tools.functions.values())
+            return rules.source(answer.write(functions, required=tools.required, parallel=tools.parallel))
+        return rules.source(f"{self.reasoning.grammar(rules) if self.reasoning else ''} {text}")
 
 
 class AnswerParser:
-    """Holds back whatever might yet prove to be part of a character, a stop string or a marker.
+    """Holds back whatever might yet prove to be part of a character, a stop string or a marker."""
 
-    A call is given whole once it has parsed, so that a malformed one can be given as text instead. Only when the answer
-    is streamed, and a grammar vouches for its calls, are their arguments given as they come.
-    """
-
-    def __init__(self, pieces: Pieces, answer_format: AnswerFormat, *, stream: bool = False) -> None:
+    def __init__(self, pieces: Pieces, answer_format: AnswerFormat) -> None:
         self.stop: str | None = None  # the stop string that ended it
         self.called = False
         self._pieces = pieces
@@ -80,11 +72,7 @@ class AnswerParser:
         self._reasoning = _Output(trim=True)
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
-        self._reader = (
-            self._read(eager=stream and answer_format.needs_grammar)
-            if answer_format.reasoning or answer_format.tools
-            else None
-        )
+        self._reader = self._read() if answer_format.reasoning or answer_format.tools else None
 
     def add(self, token: int) -> bool:
         """Take the next token, and say whether the answer goes on."""
@@ -104,9 +92,9 @@ class AnswerParser:
             self._scanner.feed(text)
             next(self._reader, None)
 
-    def end(self) -> None:
-        """Give up all that was held back."""
-        self._scanner.ended = True
+    def end(self, *, cut: bool = False) -> None:
+        """Give up all that was held back. With `cut`, a limit on its length ended the answer, and not the model."""
+        self._scanner.ended, self._scanner.cut = True, cut
         self.feed(self._undecoded.decode(errors="replace"))
         self._text.add(self._maybe_stop)
         self._text.keep_spaces()
@@ -116,37 +104,26 @@ class AnswerParser:
         deltas, self._deltas = self._deltas, []
         return self._text.take(), self._reasoning.take(), deltas
 
-    def _read(self, eager: bool) -> Reading[None]:
-        scanner, answer_format = self._scanner, self._answer_format
-        if answer_format.reasoning and (
-            yield from answer_format.reasoning.read(scanner, self._reasoning.add, exact=answer_format.constrained)
-        ):
-            scanner.taken()
-        if answer_format.tools and answer_format.tools.functions:
-            yield from self._read_calls(
-                answer_format.tools.format, Calls(answer_format.tools.functions, scanner, self._call, eager)
-            )
+    def _read(self) -> Reading[None]:
+        scanner, reasoning, calls = self._scanner, self._answer_format.reasoning, self._call_reader()
+        constrained = self._answer_format.constrained
+        if reasoning and (yield from reasoning.read_start(scanner)):
+            if calls:
+                yield from calls.read_reasoning(reasoning.end, self._reasoning.add)
+            elif not (yield from scanner.until(Markers(reasoning.end), self._reasoning.add)):
+                self._reasoning.add(scanner.rest())
+            yield from reasoning.read_end(scanner, exact=constrained)
+        if calls:
+            yield from calls.read_answer(self._say, constrained=constrained)
         else:
-            self._say(scanner.taken())
             yield from scanner.until(_NO_MARKERS, self._say)
 
-    def _read_calls(self, format: CallFormat, calls: Calls) -> Reading[None]:
-        scanner = self._scanner
-        # In constrained text an opener is only text: inside a JSON string, say.
-        openers = Markers(format.opener) if format.opener and not self._answer_format.constrained else _NO_MARKERS
-        while True:
-            try:
-                yield from scanner.expect(format.opener)
-                yield from format.read(scanner, calls)
-                scanner.taken()
-                yield from scanner.spaces()
-                if not (yield from scanner.peek()):
-                    return
-            except Malformed:
-                self._say(calls.abandon())
-                if not (yield from scanner.until(openers, self._say)):
-                    return
-                scanner.taken()
+    def _call_reader(self) -> CallReader | None:
+        tools = self._answer_format.tools
+        if tools is None or not tools.functions:
+            return None
+        enforced = self._answer_format.needs_grammar
+        return CallReader(self._scanner, tools.format, tools.functions, self._call, enforced=enforced)
 
     def _say(self, text: str) -> None:
         if self._stops is None:

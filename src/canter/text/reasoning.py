@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from canter.text.rules import ANY, Rules, literal, without
-from canter.text.scanner import Markers, Reading, Scanner, Sink
+from canter.text.scanner import Reading, Scanner
 
 _GAP = 2  # the newlines that may part reasoning from a constrained answer
 
@@ -28,26 +28,34 @@ class Reasoning:
         """The same, for an answer that continues `message`."""
         return replace(self, begun=True) if message.rfind(self.start) > message.rfind(self.end) else None
 
-    def read(self, scanner: Scanner, sink: Sink, *, exact: bool) -> Reading[bool]:
-        """Say whether there was reasoning. With `exact`, white space that a grammar may require is left unread."""
+    def read_start(self, scanner: Scanner) -> Reading[bool]:
+        """Say whether there is reasoning."""
         if not (yield from scanner.follows(self.start)) and not self.begun:
             return False
         yield from scanner.spaces()
-        yield from scanner.until(Markers(self.end), sink)
+        return True
+
+    def read_end(self, scanner: Scanner, *, exact: bool) -> Reading[None]:
+        """With `exact`, white space that a grammar may require is left unread."""
         yield from scanner.accept(self.end)
         if exact:
             for _ in range(_GAP):
                 yield from scanner.accept("\n")
         else:
             yield from scanner.spaces()
-        return True
+
+    def start_grammar(self) -> str:
+        return "" if self.begun else f"/\\n?/ {literal(self.start)}"
+
+    def end_grammar(self) -> str:
+        return f"{literal(self.end)} /\\n{{0,{_GAP}}}/"
 
     def grammar(self, rules: Rules) -> str:
-        rest = f"{without(self.end)} {literal(self.end)} /\\n{{0,{_GAP}}}/"
-        return rules.terminal(rest) if self.begun else rules.terminal(f"/\\n?/ {literal(self.start)} {rest}") + "?"
+        whole = rules.terminal(f"{self.start_grammar()} {without(literal(self.end))} {self.end_grammar()}")
+        return whole if self.begun else f"{whole}?"
 
     def opening(self) -> str:
-        """A terminal for any text that `read` would take for reasoning."""
+        """A terminal for any text that `read_start` would take for reasoning."""
         return f"(/\\s*/ {literal(self.start)} {ANY})"
 
 

@@ -7,6 +7,10 @@ import json
 from collections.abc import Iterable
 
 ANY = "/(?s:.*)/"
+SPACES = r"/[\s\x1c-\x1f]*/"  # Python, and so the parser, counts four more characters as white space
+NOTHING = "/[a&&b]/"
+# Under a `~`, this lets llguidance see at once that no text is left. With `ANY` it would search, and might give up.
+BYTES = f"(~{NOTHING})"
 MAX_SOURCE = 4_000_000  # characters
 
 
@@ -14,13 +18,18 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def without(marker: str) -> str:
-    """A terminal for any text that does not contain `marker`."""
-    return f"({ANY} & ~({ANY} {literal(marker)} {ANY}))"
-
-
 def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
+
+
+def one_of(texts: Iterable[str]) -> str:
+    literals = [json.dumps(text, ensure_ascii=False) for text in texts]
+    return literals[0] if len(literals) == 1 else either(literals)
+
+
+def without(*terminals: str) -> str:
+    """A terminal for any text that contains none of these."""
+    return f"({ANY} & ~({BYTES} {either(terminals)} {BYTES}))"
 
 
 def check_size(characters: int) -> None:
@@ -32,7 +41,9 @@ class Rules:
     """Names the parts of one grammar."""
 
     def __init__(self) -> None:
-        self._names: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # by kind and body
+        self._lines: list[str] = []
+        self._count = 0
         self._size = 0
 
     def rule(self, body: str) -> str:
@@ -41,10 +52,22 @@ class Rules:
     def terminal(self, body: str) -> str:
         return self._name("TERMINAL", body)
 
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+    def declare(self, kind: str = "rule") -> str:
+        """A name to `define` later, for a rule that leads back to itself."""
+        self._count += 1
+        return f"{kind}_{self._count}"
 
-    def _name(self, kind: str, body: str) -> str:
+    def define(self, name: str, body: str) -> None:
         self._size += len(body)
         check_size(self._size)
-        return self._names.setdefault(body, f"{kind}_{len(self._names)}")
+        self._lines.append(f"{name}: {body}")
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _name(self, kind: str, body: str) -> str:
+        key = f"{kind} {body}"
+        if key not in self._names:
+            self._names[key] = self.declare(kind)
+            self.define(self._names[key], body)
+        return self._names[key]

@@ -1,11 +1,12 @@
 """Reading text that arrives in pieces.
 
 A reader is a generator that yields whenever it needs more text, so it is written as if the text were all there, and
-cannot tell where the pieces were cut. It never goes back, which keeps its time linear.
+cannot tell where the pieces were cut. It goes back only over what it has just looked ahead at, which keeps its time
+linear.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 _T = TypeVar("_T")
@@ -45,6 +46,7 @@ class Markers:
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
+        self.cut = False  # a limit ended the text, so its writer may have had more to say
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
@@ -53,11 +55,31 @@ class Scanner:
         self._text = self._text[self._at :] + text
         self._at = 0
 
-    def taken(self) -> str:
-        """All that has been read since the last call."""
-        text = "".join(self._taken)
-        self._taken.clear()
-        return text
+    def mark(self) -> int:
+        """This place in the text, for `since` and `rewind`."""
+        return len(self._taken)
+
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        text = self.since(mark)
+        del self._taken[mark:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def ahead(self, reader: Reading[_T]) -> Reading[_T]:
+        """What a reader finds, with its text left unread."""
+        mark = self.mark()
+        found = yield from reader
+        self.rewind(mark)
+        return found
+
+    def rest(self) -> str:
+        """Read all that has arrived."""
+        return self._take(len(self._text))
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -79,17 +101,35 @@ class Scanner:
         self._take(self._at + len(literal))
         return True
 
-    def expect(self, *literals: str) -> Reading[None]:
-        """Read each literal, after any white space."""
-        for literal in literals:
-            yield from self.spaces()
-            if not (yield from self.accept(literal)):
-                raise Malformed
-
-    def follows(self, literal: str) -> Reading[bool]:
-        """Read any white space, and then `literal` if it comes next."""
+    def follows(self, *literals: str) -> Reading[bool]:
+        """Read white space and one of `literals`, if that comes next."""
+        mark = self.mark()
         yield from self.spaces()
-        return (yield from self.accept(literal))
+        for literal in literals:
+            if (yield from self.accept(literal)):
+                return True
+        self.rewind(mark)
+        return False
+
+    def expect(self, literal: str) -> Reading[None]:
+        if not (yield from self.follows(literal)):
+            raise Malformed
+
+    def comes(self, *literals: str) -> Reading[bool]:
+        """Whether one of `literals` follows. Nothing is read."""
+        return self.ahead(self.follows(*literals))
+
+    def ends(self, *within: str) -> Reading[bool]:
+        """Read to the end, if all that is left is white space, and perhaps the start of one of `within`."""
+        mark = self.mark()
+        yield from self.spaces()
+        while self._is_start_of(within):
+            if self.ended:
+                self.rest()
+                return True
+            yield
+        self.rewind(mark)
+        return False
 
     def spaces(self) -> Reading[str]:
         return self.word(_SPACES)
@@ -109,19 +149,22 @@ class Scanner:
             yield
 
     def until(self, markers: Markers, sink: Sink) -> Reading[str | None]:
-        """Read up to a marker, and return it unread. Without one, read to the end."""
+        """Read up to a marker, and return it unread. Without one, only an unfinished marker at the end stays unread."""
         while True:
             end, marker = markers.find(self._text, self._at)
-            if marker is None and self.ended:
-                end = len(self._text)
             if end > self._at:
                 sink(self._take(end))
             if marker or self.ended:
                 return marker
             yield
 
+    def _is_start_of(self, literals: Sequence[str]) -> bool:
+        left = len(self._text) - self._at
+        return not left or any(left < len(each) and each.startswith(self._text[self._at :]) for each in literals)
+
     def _take(self, end: int) -> str:
         text = self._text[self._at : end]
         self._at = end
-        self._taken.append(text)
+        if text:
+            self._taken.append(text)
         return text

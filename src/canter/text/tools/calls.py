@@ -1,22 +1,20 @@
 """What the call formats share."""
 
-import json
-import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from canter.text.rules import Rules
-from canter.text.scanner import Malformed, Reading, Scanner, Sink
+from canter.text.scanner import Malformed, Reading, Scanner
 from canter.text.template.messages import Message, text_of
 from canter.text.tools.function import Function
+from canter.text.tools.literals import as_json, parse_literal
 
 Conversation: TypeAlias = tuple[Sequence[Message], Sequence[Message]]  # messages and tools
 
-_SCALAR = re.compile(r"[\w.+-]*")
-_BETWEEN_STRINGS = re.compile(r"[\w\s.,:+-]*")
-_IN_STRING = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
+
+BLOCK_GAP = r"/\n{0,2}/"  # what a grammar allows between blocks
 
 
 class Delta(NamedTuple):
@@ -28,18 +26,36 @@ class Delta(NamedTuple):
     arguments: str
 
 
+class BlockGrammar(NamedTuple):
+    from_name: str  # all that follows a head
+    unmarked: str = ""  # a whole block with no opener, in a format that needs none
+
+
 class CallFormat(ABC):
-    opener: str  # the text that starts calls; with none, they can only start the answer, with one of `initials`
-    initials = ""  # in Lark
+    """Calls come in blocks. A block starts with an opener, and holds one call or a list of them."""
+
+    opener: str
+    heads: tuple[str, ...]  # what a grammar allows from the start of a block up to its first tool's name
+    initials: tuple[str, ...] = ()  # what a block starts with if the model leaves the opener out
+    needs_opener = True  # if not, the model is taught to start its answer with one of `initials`
+    separators: tuple[str, ...] = ()  # what leads to another call in a block that has no closing tag
     markers: tuple[str, ...]  # all that some vocabularies have control tokens for
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """All that starts a block wherever it comes."""
+        return (self.opener,)
 
     @abstractmethod
     def read(self, scanner: Scanner, calls: "Calls") -> Reading[None]:
-        """Read the calls that follow one opener, or raise `Malformed`."""
+        """Read one block, or raise `Malformed`."""
 
     @abstractmethod
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
-        """All that follows the first opener."""
+    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
+        """One block, which holds one call unless `parallel`."""
+
+    def prepare(self, functions: Iterable[Function]) -> None:  # noqa: B027
+        """Do now whatever work reading their calls needs, since that runs on the engine's thread."""
 
     def conversation(self, messages: Sequence[Message], tools: Sequence[Message]) -> Conversation:
         """The messages and tools to give the template, with whatever it cannot render written out."""
@@ -56,20 +72,27 @@ class Calls:
     _name: str
 
     def __init__(
-        self, functions: Mapping[str, Function], scanner: Scanner, send: Callable[[Delta], None], eager: bool
+        self, functions: Mapping[str, Function], scanner: Scanner, send: Callable[[Delta], None], *, eager: bool
     ) -> None:
+        self.functions = functions
         self.count = 0
-        self._functions = functions
         self._scanner = scanner
         self._send = send
         self._eager = eager
-        self._reset()
+        self.begin()
+
+    def begin(self) -> None:
+        """A call may start here."""
+        self._start = self._scanner.mark()
+        self._name = ""
+        self._arguments: list[str] = []
+        self._sent = 0
 
     def name(self, name: object) -> Function:
-        if self._name or not isinstance(name, str) or name not in self._functions:
+        if self._name or not isinstance(name, str) or name not in self.functions:
             raise Malformed
         self._name = name
-        return self._functions[name]
+        return self.functions[name]
 
     def write(self, arguments: str) -> None:
         self._arguments.append(arguments)
@@ -77,32 +100,35 @@ class Calls:
             self._flush()
 
     def finish(self) -> None:
-        if not self._arguments:
-            self.write("{}")
-        if not self._name or not isinstance(parse_json("".join(self._arguments)), dict):
+        if not self._name:
             raise Malformed
+        if not self._sent:
+            self._arguments = [_as_object("".join(self._arguments) or "{}")]
         if self._sent < len(self._arguments):
             self._flush()
-        self.abandon()
+        self.count += 1
+        self.begin()
 
     def abandon(self) -> str:
         """Leave the current call. Returns its text, unless some of it has been sent."""
-        text = self._scanner.taken()
         if self._sent:
             self.count += 1
-            text = ""
-        self._reset()
-        return text
-
-    def _reset(self) -> None:
-        self._name = ""
-        self._arguments: list[str] = []
-        self._sent = 0
+            return ""
+        return self._scanner.since(self._start)
 
     def _flush(self) -> None:
         id, name = (None, None) if self._sent else (f"call_{secrets.token_hex(12)}", self._name)
         self._send(Delta(self.count, id, name, "".join(self._arguments[self._sent :])))
         self._sent = len(self._arguments)
+
+
+def _as_object(text: str) -> str:
+    """Arguments as a JSON object. Some models put the object in a string, as OpenAI's API does."""
+    if isinstance(value := parse_literal(text), str):
+        text, value = value, parse_literal(value)
+    if not isinstance(value, dict):
+        raise Malformed
+    return as_json(text)
 
 
 def write_calls(message: Message, write: Callable[[Sequence[Message]], str]) -> Message:
@@ -114,58 +140,15 @@ def write_calls(message: Message, write: Callable[[Sequence[Message]], str]) -> 
 
 
 def read_list(scanner: Scanner, read_item: Callable[[], Reading[None]]) -> Reading[None]:
-    yield from scanner.expect("[")
+    """Items between square brackets, which models sometimes leave out."""
+    yield from scanner.follows("[")
     yield from read_item()
-    while (yield from scanner.follows(",")):
+    while (yield from scanner.follows(",")) and not (yield from scanner.comes("]")):
         yield from read_item()
-    yield from scanner.expect("]")
+    yield from scanner.follows("]")
 
 
-def parse_json(text: str) -> Any:
-    try:
-        value = json.loads(text, parse_constant=_refuse)
-        json.dumps(value, ensure_ascii=False).encode()  # no reply could carry an escaped lone surrogate's value
-    except (ValueError, RecursionError):
-        raise Malformed from None
-    return value
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
-def copy_value(scanner: Scanner, sink: Sink) -> Reading[None]:
-    """Find where a JSON or Python value ends, by its quotes and brackets alone."""
-    yield from scanner.spaces()
-    depth = 0
-    while True:
-        next_character = yield from scanner.peek()
-        if next_character in _IN_STRING:
-            yield from _copy_string(scanner, sink)
-        elif next_character in ("{", "[", "(") or (depth and next_character in ("}", "]", ")")):
-            depth += 1 if next_character in "{[(" else -1
-            sink((yield from scanner.character()))
-        elif depth:
-            raise Malformed
-        else:
-            yield from scanner.run(_SCALAR, sink)
-        if not depth:
-            return
-        yield from scanner.run(_BETWEEN_STRINGS, sink)
-
-
-def read_value(scanner: Scanner) -> Reading[str]:
-    pieces: list[str] = []
-    yield from copy_value(scanner, pieces.append)
-    return "".join(pieces)
-
-
-def _copy_string(scanner: Scanner, sink: Sink) -> Reading[None]:
-    quote = yield from scanner.character()
-    sink(quote)
-    while True:
-        yield from scanner.run(_IN_STRING[quote], sink)
-        sink(character := (yield from scanner.character()))
-        if character == quote:
-            return
-        sink((yield from scanner.character()))  # what the backslash escapes
+def skip_closer(scanner: Scanner, closer: str) -> Reading[None]:
+    """Read a closing tag, which may be missing or cut short."""
+    if not (yield from scanner.follows(closer)):
+        yield from scanner.ends(closer)

@@ -7,31 +7,31 @@ from itertools import groupby
 from canter.text.rules import Rules, either, literal
 from canter.text.scanner import Malformed, Reading, Scanner
 from canter.text.template.messages import Message, text_of
-from canter.text.tools.calls import (
-    CallFormat,
-    Calls,
-    Conversation,
-    copy_value,
-    parse_json,
-    read_list,
-    read_value,
-    write_calls,
-)
+from canter.text.tools.calls import BlockGrammar, CallFormat, Calls, Conversation, read_list, skip_closer, write_calls
 from canter.text.tools.function import NAME, Function
+from canter.text.tools.literals import copy_literal, parse_literal, read_literal
+from canter.text.tools.value_grammar import ValueGrammar
+
+_TO_NAME = '{"name": "'
+_FENCE = "```"
 
 
 class Hermes(CallFormat):
     """`<tool_call>\\n{"name": "f", "arguments": {"x": 1}}\\n</tool_call>`: Hermes, Qwen2.5, Qwen3 and many more."""
 
     opener, closer = markers = "<tool_call>", "</tool_call>"
+    heads = (f"{opener}\n{_TO_NAME}",)
+    initials = ("{", _FENCE, "<tools>")  # Qwen2.5-Coder borrows the tag that its tools are listed in
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        yield from _read_call(scanner, calls)
-        yield from scanner.follows(self.closer)  # small models forget it
+        marked = yield from scanner.follows(self.opener)
+        borrowed = yield from scanner.follows("<tools>")
+        yield from read_objects(scanner, calls, marked=marked)
+        yield from skip_closer(scanner, "</tools>" if borrowed else self.closer)
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
-        call = rules.rule(f'"\\n" {_call_grammar(rules, functions, "arguments")} "\\n" {literal(self.closer)}')
-        return f'{call} ("\\n" {literal(self.opener)} {call})*' if parallel else call
+    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
+        call = _from_name(_after_names(rules, functions, "arguments"))
+        return BlockGrammar(f'{call} "\\n" {literal(self.closer)}')
 
 
 class Generic(Hermes):
@@ -68,18 +68,24 @@ class Generic(Hermes):
 class Llama(CallFormat):
     """`{"name": "f", "parameters": {"x": 1}}` as the whole answer: Llama 3.1 to 3.3."""
 
-    opener = ""
-    _tag = "<|python_tag|>"
-    markers = (_tag,)
-    initials = either(map(literal, ("{", _tag)))
+    opener = "<|python_tag|>"
+    heads = (opener + _TO_NAME,)
+    initials = ("{",)
+    needs_opener = False
+    separators = (";", "{")
+    markers = (opener,)
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        yield from scanner.accept(";" if calls.count else self._tag)
-        yield from _read_call(scanner, calls)
+        marked = yield from scanner.follows(self.opener)
+        yield from read_objects(scanner, calls, marked=marked)
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
-        call = rules.rule(_call_grammar(rules, functions, "parameters"))
-        return f"{literal(self._tag)}? {call}" + (f' ("; " {call})*' if parallel else "")
+    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
+        after_names = _after_names(rules, functions, "parameters")
+        call = rules.rule(_from_name(after_names))
+        more = f"({literal('; ' + _TO_NAME)} {call})*" if parallel else ""
+        # In the lexemes of any JSON object, so that the lexer can still tell a call from a JSON answer
+        named = either(f"{literal(json.dumps(name, ensure_ascii=False))} {rest}" for name, rest in after_names.items())
+        return BlockGrammar(f"{call} {more}", unmarked=f'"{{" "\\"name\\"" ": " {named} {more}')
 
     def conversation(self, messages: Sequence[Message], tools: Sequence[Message]) -> Conversation:
         """The template refuses a message with several calls."""
@@ -93,69 +99,99 @@ class MistralList(CallFormat):
     """`[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]`: Mistral 7B and Nemo."""
 
     opener = "[TOOL_CALLS]"
+    heads = (f"{opener}[{_TO_NAME}", f"{opener} [{_TO_NAME}")
+    initials = ("[",)
     markers = (opener,)
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        yield from read_list(scanner, lambda: _read_call(scanner, calls))
+        marked = yield from scanner.follows(self.opener)
+        yield from read_list(scanner, lambda: _read_object(scanner, calls, marked))
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
-        call = rules.rule(_call_grammar(rules, functions, "arguments"))
-        return f'" "? "[" {call} (", " {call})* "]"' if parallel else f'" "? "[" {call} "]"'
+    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
+        call = rules.rule(_from_name(_after_names(rules, functions, "arguments")))
+        more = f"({literal(', ' + _TO_NAME)} {call})*" if parallel else ""
+        return BlockGrammar(f'{call} {more} "]"')
 
 
 class MistralArgs(CallFormat):
     """`[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"x": 1}`, in later models without the id: Mistral Small 3.2 onwards."""
 
     opener = "[TOOL_CALLS]"
+    heads = (opener,)
     markers = (opener, "[CALL_ID]", "[ARGS]")
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
+        yield from scanner.expect(self.opener)
+        yield from scanner.spaces()
         calls.name((yield from scanner.word(NAME)))
         if (yield from scanner.follows("[CALL_ID]")):
             yield from scanner.word(NAME)
-        yield from scanner.expect("[ARGS]")
+        yield from scanner.follows("[ARGS]")
         yield from _read_arguments(scanner, calls)
         calls.finish()
 
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
         between = rules.rule('("[CALL_ID]" /[a-zA-Z0-9]{9}/)? "[ARGS]"')
-        call = rules.rule(either(f"{literal(f.name)} {between} {rules.rule(f.grammar(f.schema()))}" for f in functions))
-        return f"{call} ({literal(self.opener)} {call})*" if parallel else call
+        calls = (f"{literal(each.name)} {between} {ValueGrammar(rules, each).arguments()}" for each in functions)
+        return BlockGrammar(either(calls))
 
 
-def _read_call(scanner: Scanner, calls: Calls) -> Reading[None]:
+def read_objects(scanner: Scanner, calls: Calls, *, marked: bool) -> Reading[None]:
+    """One call or several, perhaps in Markdown's fence. With `marked`, an opener has said that they are calls."""
+    if fenced := (yield from scanner.follows(_FENCE)):
+        yield from scanner.accept("json")
+    yield from _read_object(scanner, calls, marked)
+    while (yield from scanner.follows(";")) or (yield from scanner.comes("{")):
+        yield from _read_object(scanner, calls, marked)
+    if fenced:
+        yield from skip_closer(scanner, _FENCE)
+
+
+def _read_object(scanner: Scanner, calls: Calls, marked: bool) -> Reading[None]:
     """An object with a name and arguments, in either order."""
     yield from scanner.expect("{")
-    while True:
-        key = parse_json((yield from read_value(scanner)))
+    yield from scanner.accept("{")  # some of Qwen2.5's templates show a call in doubled braces
+    has_arguments = takes_arguments = False
+    while not (yield from scanner.comes("}")):
+        key = parse_literal((yield from read_literal(scanner)))
         if key not in ("name", "arguments", "parameters", "id", "type"):
             raise Malformed
         yield from scanner.expect(":")
         if key in ("arguments", "parameters"):
+            has_arguments = True
             yield from _read_arguments(scanner, calls)
         else:
-            value = parse_json((yield from read_value(scanner)))
+            value = parse_literal((yield from read_literal(scanner)))
             if key == "name":
-                calls.name(value)
+                takes_arguments = bool(calls.name(value).parameters.get("properties"))
         if not (yield from scanner.follows(",")):
             break
-    yield from scanner.expect("}")
+    if not marked and takes_arguments and not has_arguments:  # a JSON answer that happens to hold a tool's name
+        raise Malformed
+    closed = yield from scanner.follows("}")
+    if not closed and not (has_arguments and (yield from scanner.comes(Hermes.closer))):
+        raise Malformed
     calls.finish()
+    while (yield from scanner.follows("}")):  # models miscount them
+        calls.begin()
 
 
 def _read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
-    yield from scanner.spaces()
-    if (yield from scanner.peek()) != "{":
+    if (yield from scanner.follows("null")):
+        return
+    if (yield from scanner.comes("{")):
+        yield from copy_literal(scanner, calls.write)
+    elif (yield from scanner.comes('"')):
+        calls.write((yield from read_literal(scanner)))
+    else:
         raise Malformed
-    yield from copy_value(scanner, calls.write)
 
 
-def _call_grammar(rules: Rules, functions: Sequence[Function], key: str) -> str:
-    """Each call is one schema, braces and all, so that the lexer can still tell it from a JSON answer."""
+def _after_names(rules: Rules, functions: Sequence[Function], key: str) -> dict[str, str]:
+    """The rest of each tool's object."""
+    before = f'", " {literal(json.dumps(key))} ": "'
+    return {each.name: f'{before} {ValueGrammar(rules, each).arguments()} "}}"' for each in functions}
 
-    def call(function: Function) -> str:
-        properties = {"name": {"const": function.name}, key: function.schema(f"/properties/{key}")}
-        schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-        return rules.rule(function.grammar(schema))
 
-    return either(map(call, functions))
+def _from_name(after_names: dict[str, str]) -> str:
+    return either(f'{literal(name)} "\\"" {rest}' for name, rest in after_names.items())

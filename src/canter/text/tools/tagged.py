@@ -1,133 +1,203 @@
-"""The formats that put each argument between tags. Strings go unquoted, so only the schema can say what a value is."""
+"""The formats that put each argument between tags. Strings go unquoted, so only the schema can say what a value is.
+
+Models leave tags out, and values may hold them: a file of XML, say. So a tag ends a value only if what follows it could
+go on with the call. `tagged_grammar.py` draws the same lines.
+"""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
-from canter.text.rules import Rules, either, literal, without
+from canter.text.rules import Rules
 from canter.text.scanner import Malformed, Markers, Reading, Scanner, Sink
-from canter.text.tools.calls import CallFormat, Calls, parse_json
+from canter.text.tools.calls import BlockGrammar, CallFormat, Calls, skip_closer
 from canter.text.tools.function import NAME, Function
+from canter.text.tools.json_objects import read_objects
+from canter.text.tools.literals import as_json, copy_literal
+from canter.text.tools.schemas import Branch, Schemas, has_type, value_schema
+from canter.text.tools.tagged_grammar import KEY, TaggedGrammar, Tags
 
-_KEY = re.compile(r"[^<>\n]*")
-_ESCAPE = re.compile(r"\\.")
-_STRING, _NULL = {"type": "string"}, {"type": "null"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write earlier calls
-_TYPES = {
-    dict: ("object",),
-    list: ("array",),
-    str: ("string",),
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number",),
-    type(None): ("null",),
-}
+_TELLING = re.compile(r"\s*</\w")  # enough of a closing tag to tell it from any other
+# A list, an object, or a word or number just as JSON or Python would write it
+_EXACT = re.compile(r"[\[{].*|[Tt]rue|[Ff]alse|null|None|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.DOTALL)
 
 
-@dataclass
 class Tagged(CallFormat):
-    name: tuple[str, str]  # the tags around the function's name
-    key: tuple[str, str]
-    value: tuple[str, str]
-    padding: str  # between a value and each of its tags
-    closers: tuple[str, ...]
-    gap: str  # between tags, in Lark
+    def __init__(self, tags: Tags) -> None:
+        self.tags = tags
+        self.opener, self.heads = tags.openers[0], tags.heads
+        self.markers = (self.opener, tags.key_start, tags.key_end, tags.value_start, tags.value_end, *tags.closers)
+        after_value = (tags.key_start, tags.closers[0])
+        padded = (tags.padding + tags.value_end, *(f"\n{tag}" for tag in after_value))
+        self._value_ends = Markers(*padded, tags.value_end, *after_value)
 
-    def __post_init__(self) -> None:
-        self.opener = "<tool_call>"
-        self.markers = (self.opener, *self.key, *self.value, *self.closers)
-        self._value_ends = Markers(self.padding + self.value[1], self.value[1])
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.tags.openers
+
+    def prepare(self, functions: Iterable[Function]) -> None:
+        for function in functions:
+            _ = function.guide
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
+        return BlockGrammar(TaggedGrammar(rules, self.tags, parallel).write(functions))
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        yield from scanner.expect(self.name[0])
-        function = calls.name((yield from scanner.word(NAME)))
-        yield from scanner.expect(self.name[1])
+        yield from scanner.follows(self.opener)
+        if (yield from scanner.comes("{")):  # these models' forerunners wrote JSON, and they sometimes do
+            yield from read_objects(scanner, calls, marked=True)
+        else:
+            schemas = yield from self._read_name(scanner, calls)
+            yield from self._read_arguments(scanner, calls, schemas)
+        for closer in self.tags.closers:
+            yield from skip_closer(scanner, closer)
+
+    def _read_name(self, scanner: Scanner, calls: Calls) -> Reading[Schemas]:
+        yield from scanner.expect(self.tags.name_start)
+        start = scanner.mark()
+        name = yield from scanner.word(NAME)
+        if not (yield from scanner.peek()) and scanner.cut:  # it may be the start of a longer name
+            raise Malformed
+        if self.tags.value_start and (yield from scanner.comes(self.tags.key_end)):  # a key has run on from the name
+            name = max(filter(name.startswith, calls.functions), key=len, default=name)
+            scanner.rewind(start)
+            yield from scanner.accept(name)
+        yield from scanner.follows(self.tags.name_end)
+        return Schemas(calls.name(name).guide)
+
+    def _read_arguments(self, scanner: Scanner, calls: Calls, schemas: Schemas) -> Reading[None]:
+        forms = schemas.forms()
+        given: set[str] = set()
+
+        def is_due(key: str) -> bool:
+            return key not in given and any(value_schema(form, key) is not False for form in forms)
+
         calls.write("{")
-        comma = ""
-        while (yield from scanner.follows(self.key[0])):
-            key = yield from scanner.word(_KEY)
-            yield from scanner.expect(self.key[1])
-            if self.value[0]:
-                yield from scanner.expect(self.value[0])
-            calls.write(f"{comma}{_quoted(key)}: ")
-            yield from self._read_value(scanner, calls, function.branches(key))
-            comma = ", "
-        yield from scanner.expect(self.closers[0])
+        yield from scanner.follows(self.tags.value_end)  # a stray one
+        while (key := (yield from self._read_key(scanner))) is not None:
+            calls.write(f"{', ' if given else ''}{_quoted(key)}: ")
+            given.add(key)
+            yield from self._read_value(scanner, calls, schemas, key, is_due)
+            yield from scanner.follows(self.tags.value_end)
+        complete = any(all(key in given for key in form.get("required", ())) for form in forms)
+        if not (yield from scanner.ahead(self._read_call_end(scanner, complete))):
+            raise Malformed
         calls.write("}")
         calls.finish()
-        for closer in self.closers[1:]:
-            yield from scanner.follows(closer)
 
-    def _read_value(self, scanner: Scanner, calls: Calls, branches: list[dict[str, Any]]) -> Reading[None]:
-        yield from scanner.accept(self.padding)
-        if branches == [_STRING]:
+    def _read_call_end(self, scanner: Scanner, complete: bool) -> Reading[bool]:
+        """With no closing tag, a call ends only if it has all its required arguments, and nothing was cut off."""
+        start = scanner.mark()
+        if (yield from scanner.follows(*self.tags.closers)):
+            return True
+        if (yield from scanner.ends(*self.tags.closers)):
+            return bool(_TELLING.match(scanner.since(start))) or (complete and not scanner.cut)
+        return complete and (yield from scanner.follows(*self.openers))
+
+    def _read_key(self, scanner: Scanner) -> Reading[str | None]:
+        """Read a key if one comes. One of its two tags is enough, unless that is a mere `>`."""
+        tags, start = self.tags, scanner.mark()
+        opened = yield from scanner.follows(tags.key_start)
+        if opened or tags.value_start:
+            yield from scanner.spaces()
+            key = (yield from scanner.word(KEY)).strip()
+            if key and (yield from scanner.accept(tags.key_end)):
+                return key
+            after = yield from scanner.peek()
+            if (
+                key
+                and opened
+                and (after == "\n" or (tags.value_start and (yield from scanner.comes(tags.value_start))))
+            ):
+                return key
+        scanner.rewind(start)
+        return None
+
+    def _read_value(
+        self, scanner: Scanner, calls: Calls, schemas: Schemas, key: str, is_due: Callable[[str], bool]
+    ) -> Reading[None]:
+        tags, branches = self.tags, schemas.argument(key)
+        if tags.value_start and not (yield from scanner.follows(tags.value_start)):
+            if (yield from scanner.ends(tags.value_start)):
+                raise Malformed
+            yield from scanner.accept("\n")
+        own_lines = bool(tags.padding) and (yield from scanner.accept(tags.padding))
+        if branches and all(branch.get("type") == "string" and "enum" not in branch for branch in branches):
             calls.write('"')
-            yield from self._copy_text(scanner, lambda text: calls.write(_quoted(text)[1:-1]))
+            yield from self._copy_text(scanner, lambda text: calls.write(_quoted(text)[1:-1]), own_lines, is_due)
             calls.write('"')
             return
-        bracketed = not _is_free_text(branches) and (yield from scanner.peek()) in ("{", "[", '"')
-        parts, quotes = [], 0
-        while True:  # within a JSON string, the closing tag closes nothing
-            pieces: list[str] = []
-            end = yield from self._copy_text(scanner, pieces.append)
-            parts.append("".join(pieces))
-            quotes += _ESCAPE.sub("", parts[-1]).count('"')
-            if not bracketed or quotes % 2 == 0:
-                break
-            parts.append(end)
-        calls.write(_typed("".join(parts), branches))
+        start = scanner.mark()
+        if branches and not _takes_text(branches) and (yield from scanner.comes("{", "[")):
+            with suppress(Malformed):
+                yield from copy_literal(scanner, lambda _: None)  # within its strings, a tag ends nothing
+        pieces = [scanner.since(start)]
+        yield from self._copy_text(scanner, pieces.append, own_lines, is_due)
+        calls.write(_typed("".join(pieces), branches or [{}], schemas))
 
-    def _copy_text(self, scanner: Scanner, sink: Sink) -> Reading[str]:
-        """Read through a value's closing tag, and return the tag."""
-        end = yield from scanner.until(self._value_ends, sink)
-        if end is None:
+    def _copy_text(self, scanner: Scanner, sink: Sink, own_lines: bool, is_due: Callable[[str], bool]) -> Reading[None]:
+        """Read up to the tag that ends a value. With `own_lines`, the next key would start a line."""
+        while tag := (yield from scanner.until(self._value_ends, sink)):
+            may_end = not (own_lines and tag == self.tags.key_start)
+            if may_end and (yield from scanner.ahead(self._read_value_end(scanner, is_due))):
+                return
+            yield from scanner.accept(tag)
+            sink(tag)
+        raise Malformed
+
+    def _read_value_end(self, scanner: Scanner, is_due: Callable[[str], bool]) -> Reading[bool]:
+        """Whether the tag that comes next ends a value."""
+        tags = self.tags
+        if (yield from scanner.follows(tags.value_end)):
+            if (yield from scanner.follows(tags.key_start, *tags.closers, *tags.openers)):
+                return True
+            if (yield from scanner.ends(tags.key_start, *tags.closers, *tags.openers)):
+                return True
+            return (yield from self._read_key(scanner)) is not None
+        # The value's own end tag may be missing.
+        if (yield from scanner.comes(tags.key_start)):
+            key = yield from self._read_key(scanner)
+            found = key is not None and is_due(key)
+        else:
+            for closer in tags.closers:
+                yield from scanner.follows(closer)
+            found = (yield from scanner.follows(*tags.openers)) or (yield from scanner.ends(*tags.closers))
+        if scanner.cut:  # there is no telling
             raise Malformed
-        yield from scanner.accept(end)
-        return end
-
-    def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
-        closers = f" {self.gap} ".join(map(literal, self.closers))
-        call = rules.rule(f"{either(self._function_grammar(rules, function) for function in functions)} {closers}")
-        return f"{call} ({self.gap} {literal(self.opener)} {call})*" if parallel else call
-
-    def _function_grammar(self, rules: Rules, function: Function) -> str:
-        parts = [literal(self.padding + function.name.join(self.name)), self.gap]
-        value_start = f"{self.gap} {literal(self.value[0])}" if self.value[0] else literal(self.padding)
-        value_end = literal(self.padding + self.value[1])
-        for key in function.keys(_KEY):
-            branches = function.branches(key)
-            if _is_free_text(branches):
-                value = rules.terminal(f"{without(self.value[1])} {value_end}")
-            elif words := _words(branches):
-                value = either(rules.terminal(f"{literal(word)} {value_end}") for word in words)
-            else:
-                value = f"{rules.rule(function.value_grammar(key))} {value_end}"
-            argument = rules.rule(f"{literal(key.join(self.key))} {value_start} {value} {self.gap}")
-            parts.append(argument if key in function.required else argument + "?")
-        return " ".join(parts)
+        return found
 
 
 # <tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>: Qwen3-Coder and Qwen3.5
 QWEN_XML = Tagged(
-    name=("<function=", ">"),
-    key=("<parameter=", ">"),
-    value=("", "</parameter>"),
-    padding="\n",
-    closers=("</function>", "</tool_call>"),
-    gap='"\\n"',
+    Tags(
+        openers=("<tool_call>", "<function="),
+        heads=("<tool_call>\n<function=", "<function="),
+        name_start="<function=",
+        name_end=">",
+        key_start="<parameter=",
+        key_end=">",
+        value_start="",
+        value_end="</parameter>",
+        closers=("</function>", "</tool_call>"),
+        padding="\n",
+    )
 )
 
 # <tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call>: GLM, from 4.7 without the newlines
 GLM = Tagged(
-    name=("", ""),
-    key=("<arg_key>", "</arg_key>"),
-    value=("<arg_value>", "</arg_value>"),
-    padding="",
-    closers=("</tool_call>",),
-    gap='"\\n"?',
+    Tags(
+        openers=("<tool_call>",),
+        heads=("<tool_call>",),
+        name_start="",
+        name_end="",
+        key_start="<arg_key>",
+        key_end="</arg_key>",
+        value_start="<arg_value>",
+        value_end="</arg_value>",
+        closers=("</tool_call>",),
+        padding="",
+    )
 )
 
 
@@ -135,25 +205,27 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _is_free_text(branches: list[dict[str, Any]]) -> bool:
-    return _STRING in branches and all(branch in (_STRING, _NULL) for branch in branches)
+def _takes_text(branches: list[Branch]) -> bool:
+    return any(has_type("", branch) for branch in branches)
 
 
-def _words(branches: list[dict[str, Any]]) -> list[str]:
-    """The choices of an argument that is only an enumeration of strings."""
-    match branches:
-        case [{"enum": [*words], **rest}] if rest in ({}, _STRING) and all(isinstance(word, str) for word in words):
-            return words
-    return []
-
-
-def _typed(text: str, branches: list[dict[str, Any]]) -> str:
-    """As JSON: the value that the text spells, if the schema takes its type, or else the text itself."""
-    spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
-    if text not in _words(branches) and (spelled == "null" or not _is_free_text(branches)):
-        with suppress(Malformed):
-            value = parse_json(spelled)
-            types = _TYPES[int if isinstance(value, float) and value.is_integer() else type(value)]
-            if any("type" not in branch or branch["type"] in types for branch in branches):
-                return spelled
-    return _quoted(text)
+def _typed(text: str, branches: list[Branch], schemas: Schemas) -> str:
+    """As JSON: the value that the text spells, if the schema takes that, or else the text itself."""
+    words = [word for branch in branches for word in branch.get("enum", ())]
+    if text in words:
+        return _quoted(text)
+    with suppress(Malformed):
+        spelled = as_json(text)
+        value = json.loads(spelled)
+        if _takes_text(branches):
+            # Any quotes are the string's own, and so is a word such as "none" that merely resembles a value.
+            exact = not isinstance(value, str) and _EXACT.fullmatch(text.strip()) is not None
+            meant = schemas.fits(value, branches) if exact else isinstance(value, str) and value in words
+        elif isinstance(value, str):  # needless quotes
+            spelled = as_json(value)
+            meant = schemas.fits(json.loads(spelled), branches)
+        else:
+            meant = value is None or any(has_type(value, branch) for branch in branches)
+        if meant:
+            return spelled
+    return _quoted(text.strip() if text.strip() in words else text)
