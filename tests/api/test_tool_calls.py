@@ -90,6 +90,14 @@ def test_unlisted_arguments_may_come_between_listed_ones_if_the_schema_says_so(f
 
 
 @each_family
+def test_keys_that_match_a_pattern_come_in_any_order_too(family):
+    inner = {"properties": {"a": STRING, "b": STRING}, "patternProperties": {"^n_": INTEGER}}
+    carries = carrying(family, {"x": inner | {"additionalProperties": {"type": "null"}}})
+    assert carries(("x", {"n_1": 1, "b": "B", "other": None, "a": "A", "n_2": 2}))
+    assert not carries(("x", {"n_1": None})) and not carries(("x", {"other": 1}))
+
+
+@each_family
 def test_rules_between_arguments_hold_in_any_order(family):
     properties = dict.fromkeys("abc", INTEGER)
     counted = carrying(family, properties, ["c"], minProperties=2, maxProperties=2)

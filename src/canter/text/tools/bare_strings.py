@@ -25,7 +25,7 @@ def bare_string(branch: Branch) -> str:
     if "minLength" in branch or "maxLength" in branch:
         conditions.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
     if "pattern" in branch:
-        conditions.append(_containing(branch["pattern"]))
+        conditions.append(containing(branch["pattern"]))
     if "format" in branch:
         conditions.append(_regex(_FORMATS[branch["format"]]))
     conditions += map(bare_string, branch.get("allOf", ()))
@@ -52,7 +52,7 @@ def _may_break(token: str) -> bool:
     return token == "." or spans or _WIDE.search(token) is not None
 
 
-def _containing(pattern: str) -> str:
+def containing(pattern: str) -> str:
     """Text with a match somewhere in it. Where text precedes the match `^` fails, and where text follows `$` does."""
     tokens = _REGEX_TOKEN.findall(pattern)
     starts, ends = {"^", r"\A"} & {*tokens}, {"$", r"\z"} & {*tokens}

@@ -13,14 +13,17 @@ from canter.errors import RequestError
 from canter.text.rules import NOTHING, Rules, either, literal, one_of
 from canter.text.schema import enforceable, json_value
 from canter.text.tools.any_order import BITS, Member, any_order
+from canter.text.tools.bare_strings import containing
 from canter.text.tools.function import Function
 from canter.text.tools.schemas import Branch, Schemas, value_schema
 
 _COUNTS = {"minProperties", "maxProperties", "allOf"}  # an object's `allOf` only spells out its counts
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_COUNTS}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "patternProperties", *_COUNTS}
 _ARRAY_KEYWORDS = {"type", "items", "prefixItems", "minItems", "maxItems"}
 _MAX_REPEATS = 2**30  # Lark takes only 32-bit counts
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # with no \u escape, which could spell a listed key
+_UNESCAPED = r'/[^"\\\x00-\x1f]*/'
+_QUOTE = literal('"')
 _PYTHON_STRING = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
 
@@ -54,7 +57,7 @@ class ValueGrammar:
         """
         forms = self.schemas.forms()
         for form in forms:
-            if unknown := _unknown_keywords(form):
+            if unknown := _unknown_keywords(form) | (form.keys() & {"patternProperties"}):
                 raise self.refusal(f"the keyword {min(unknown)} at the top of its parameters")
             for key in _keys(form):
                 if not key or not spelling.fullmatch(key):
@@ -62,7 +65,9 @@ class ValueGrammar:
         if not forms:
             raise self.refusal("parameters that nothing can match")
         any_key = f"(/{spelling.pattern}/ & /\\S(.*\\S)?/)"
-        choices = [self._members(form, lambda key: [key], any_key, member, first, none) for form in forms]
+        choices = [
+            self._members(form, lambda key: [key], [(any_key, _others(form))], member, first, none) for form in forms
+        ]
         return either(choices)
 
     def refusal(self, what: str) -> RequestError:
@@ -104,17 +109,19 @@ class ValueGrammar:
             value = self._refer(schema)
             return Member(start=f'{key} ": "', more=f'{value} ", "', last=f'{value} "}}"')
 
-        return '"{" ' + self._members(branch, spellings, _KEY, member, first="", none='"}"')
+        unlisted = _unlisted_keys(branch) if "patternProperties" in branch else [(_KEY, _others(branch))]
+        return '"{" ' + self._members(branch, spellings, unlisted, member, first="", none='"}"')
 
     def _members(
         self,
         branch: Branch,
         spellings: Callable[[str], list[str]],
-        any_key: str,
+        unlisted: list[tuple[str, Any]],
         member: Callable[[str, Any], Member],
         first: str,
         none: str,
     ) -> str:
+        """`unlisted` has a terminal for each other kind of key, with its values' schema."""
         required: list[Member] = []
         optional: list[Member] = []
         keys, needed = _keys(branch), set(branch.get("required", ()))
@@ -122,10 +129,12 @@ class ValueGrammar:
             schema = value_schema(branch, key)
             if key in needed or self.schemas.branches(schema):
                 (required if key in needed else optional).append(member(one_of(spellings(key)), schema))
-        others = []
-        if self.schemas.branches(schema := branch.get("additionalProperties", True)):
-            unlisted = f" & ~{one_of(spelled for key in keys for spelled in spellings(key))}" if keys else ""
-            others.append(member(self._rules.terminal(any_key + unlisted), schema))
+        not_listed = f" & ~{one_of(spelled for key in keys for spelled in spellings(key))}" if keys else ""
+        others = [
+            member(self._rules.terminal(key + not_listed), schema)
+            for key, schema in unlisted
+            if self.schemas.branches(schema)
+        ]
         least, most = branch.get("minProperties", 0), branch.get("maxProperties", BITS)
         choices = [] if required or least else [none]
         if most and (required or optional or others):
@@ -152,11 +161,26 @@ def _keys(branch: Branch) -> list[str]:
     return list(dict.fromkeys([*branch.get("properties", ()), *branch.get("required", ())]))
 
 
+def _others(branch: Branch) -> Any:
+    return branch.get("additionalProperties", True)
+
+
+def _unlisted_keys(branch: Branch) -> list[tuple[str, Any]]:
+    """The keys that match just one pattern, and those that match none. They have no escapes, to match as written."""
+    patterns = {containing(pattern): schema for pattern, schema in branch["patternProperties"].items()}
+    kinds = []
+    for own, schema in [*patterns.items(), (None, _others(branch))]:
+        conditions = [_UNESCAPED, *(each if each == own else f"~{each}" for each in patterns)]
+        kinds.append((f"({_QUOTE} ({' & '.join(conditions)}) {_QUOTE})", schema))
+    return kinds
+
+
 def _unknown_keywords(branch: Branch) -> set[str]:
     """An object's keywords that `any_order` cannot enforce."""
     keys, most = len(_keys(branch)), branch.get("maxProperties", BITS)
     least = max(len(branch.get("required", ())), branch.get("minProperties", 0))
-    countable = branch.get("additionalProperties") is False and least <= min(keys, most) and keys < BITS
+    closed = _others(branch) is False and "patternProperties" not in branch
+    countable = closed and least <= min(keys, most) and keys < BITS
     return branch.keys() - (_OBJECT_KEYWORDS if countable else _OBJECT_KEYWORDS - _COUNTS)
 
 
