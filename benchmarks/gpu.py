@@ -17,15 +17,16 @@ from common import print_table, times
 from published import MODELS
 from shapes import random_blocks
 
-from canter.decoding.settings import Sampling
+from canter.decoding.job import Collector, Job
+from canter.decoding.sequence import Sequence
 from canter.devices import cuda
-from canter.engine import Engine
-from canter.engine.engine import Waiter
-from canter.engine.job import Job
+from canter.engine import EngineSettings, open_engine
+from canter.engine.agreement import check_agreement
 from canter.errors import CanterError
 from canter.graph import ops
+from canter.graph.graph import Graph
 from canter.quant import FORMATS, Weight
-from canter.runtime import copy_bandwidth
+from canter.runtime import Plan, copy_bandwidth
 
 PROMPT, ANSWER = 128, 128
 LONG_PROMPT, STREAMS = 512, 16
@@ -59,10 +60,10 @@ def graph_of(model, name):
         normalized = norm(x)
         x += linear(ops.silu(linear(normalized, model.mlp_width)) * linear(normalized, model.mlp_width), model.width)
     logits = linear(norm(ops.wanted(x)), model.vocabulary, table if model.tied else None)
-    return logits, sum(weight.nbytes for weight in matrices)
+    return Graph({"logits": logits}), sum(weight.nbytes for weight in matrices)
 
 
-class Timed(Waiter):
+class Timed(Collector):
     def __init__(self):
         super().__init__()
         self.moments = []
@@ -76,12 +77,13 @@ def time_canter(graph, rounds):
     """Tokens a second: decoding one stream, decoding many, and reading a prompt."""
 
     def generate(streams, prompt, answer):
-        jobs = [Job(list(range(stream, stream + prompt)), Timed(), Sampling(), answer) for stream in range(streams)]
+        jobs = [Job(range(stream, stream + prompt), max_tokens=answer) for stream in range(streams)]
+        sequences = [Sequence(job, Timed(), engine.limits) for job in jobs]
         start = time.perf_counter()
-        engine.submit(jobs)
-        for job in jobs:
-            job.listener.result()
-        return np.array([job.listener.moments for job in jobs]) - start
+        engine.submit(sequences)
+        for sequence in sequences:
+            sequence.listener.result()
+        return np.array([sequence.listener.moments for sequence in sequences]) - start
 
     def decode(streams):
         moments = generate(streams, PROMPT, ANSWER)
@@ -89,8 +91,10 @@ def time_canter(graph, rounds):
         return float(((moments > begin) & (moments <= end)).sum() / (end - begin))
 
     tests = [lambda: decode(1), lambda: decode(STREAMS), lambda: LONG_PROMPT / generate(1, LONG_PROMPT, 1).item()]
-    options = {"device": "cuda", "lookahead": "off", "prefix_cache": False, "cache_memory": 1 << 30}
-    with closing(Engine(graph, context=LONG_PROMPT + 1, **options)) as engine:
+    settings = EngineSettings(context=LONG_PROMPT + 1, device="cuda", prefix_cache=False, cache_memory=1 << 30)
+    plan = Plan.of(graph)
+    check_agreement(plan.formats.values())
+    with closing(open_engine(plan, settings)) as engine:
         decode(1)
         return [median(test() for _ in range(rounds)) for test in tests]
 

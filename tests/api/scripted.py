@@ -5,8 +5,8 @@ import threading
 from canter.api.llm import LLM
 from canter.api.planner import Planner
 from canter.checkpoint import GenerationConfig
-from canter.engine.job import Token, Usage
-from canter.engine.limits import Limits
+from canter.decoding.job import Token, Usage
+from canter.decoding.limits import Limits
 from canter.text.template import ChatTemplate
 from tests.api.toys import toy_tokenizer
 
@@ -20,62 +20,63 @@ HI = [{"role": "user", "content": "Hi"}]
 class ScriptedEngine:
     """Each of `steps` is a list of tokens, or an error. When `paced`, a step waits for a call of `allow`."""
 
-    context = 4096
-
     def __init__(self, steps, vocabulary, paced):
-        self.steps, self.vocabulary = steps, vocabulary
-        self.jobs, self.cancelled, self.threads = [], [], []
+        self.steps, self.limits = steps, Limits(4096, vocabulary, vocabulary)
+        self.sequences, self.jobs, self.cancelled, self.threads = [], [], [], []
         self._permits = threading.Semaphore(0 if paced else 10**9)
         self._closed = False
 
     def allow(self, steps=1):
         self._permits.release(steps)
 
-    def check(self, job):
-        Limits(self.context, self.vocabulary, self.vocabulary, short_of_memory=False).check(job)
-
-    def submit(self, jobs):
-        for job in jobs:
-            self.jobs.append(job)
-            self.threads.append(threading.Thread(target=self._run, args=(job,), daemon=True))
+    def submit(self, sequences):
+        for sequence in sequences:
+            self.sequences.append(sequence)
+            self.jobs.append(sequence.job)
+            self.threads.append(threading.Thread(target=self._run, args=(sequence,), daemon=True))
             self.threads[-1].start()
 
-    def cancel(self, job):
-        self.cancelled.append(job)
+    def cancel(self, sequence):
+        self.cancelled.append(sequence)
         self.allow()
 
-    def close(self):
+    def close(self, wait=True):
         self._closed = True
         self.allow(len(self.jobs) + 1)
 
-    def _run(self, job):
-        count = 0
+    def _run(self, sequence):
+        job, listener, cursor, count = sequence.job, sequence.listener, sequence.cursor, 0
+        if cursor:
+            cursor.settle()
 
         def play():
             nonlocal count
             for step in self.steps:
                 self._permits.acquire()
-                if self._closed or job in self.cancelled:
+                if self._closed or sequence in self.cancelled:
                     return "cancelled"
                 if isinstance(step, Exception):
                     raise step
                 for token in step:
                     count += 1
-                    if job.constraint:
-                        job.constraint.advance(token)
-                    if not job.listener.accept(Token(token)):
+                    if cursor:
+                        cursor.take(token, None, None)
+                        cursor.settle()
+                        if isinstance(cursor.ending, Exception):
+                            raise cursor.ending
+                    if not listener.accept(Token(token)):
                         return "stop"
                     if count == job.max_tokens:
                         return "length"
-                job.listener.flush()
+                listener.flush()
             return "stop"
 
         try:
             ending = play()
         except Exception as error:
-            job.listener.fail(error)
+            listener.fail(error)
         else:
-            job.listener.finish(ending, Usage(len(job.prompt), 0, count, count, 0, 0.0, 0.0, 0.0))
+            listener.finish(ending, Usage(len(job.prompt), 0, count, count, 0, 0.0, 0.0, 0.0))
 
 
 def scripted(*steps, template=CHATML, paced=False, defaults=None, tokenizer=None):
@@ -84,7 +85,7 @@ def scripted(*steps, template=CHATML, paced=False, defaults=None, tokenizer=None
     steps = [tokenizer.encode(step) if isinstance(step, str) else step for step in steps]
     engine = ScriptedEngine(steps, len(tokenizer), paced)
     template = template and ChatTemplate(template, tokenizer)
-    return LLM(engine, Planner(engine, tokenizer, template, defaults or GenerationConfig()), None)
+    return LLM(engine, Planner(engine.limits, tokenizer, template, defaults or GenerationConfig()), None)
 
 
 def one_by_one(text):

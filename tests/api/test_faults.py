@@ -86,3 +86,18 @@ def test_leaving_in_mid_answer_is_clean():
         "import sys, canter; next(s := canter.load(sys.argv[1]).stream('a', ignore_eos=True))", MODELS["llama"]
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_overlong_prompt_among_many_is_named():
+    with canter.load(MODELS["llama"]) as llm:
+        with pytest.raises(canter.ContextLengthError, match=r"prompts\[2\]: prompt is too long: 600 tokens > 511"):
+            llm.generate_many([[1], [2], [3] * 600])
+        with pytest.raises(canter.RequestError, match=r"^temperature"):
+            llm.generate_many([[1], [2]], temperature=-1)
+
+
+def test_a_context_that_the_cache_cannot_hold_is_refused_only_if_it_was_asked_for(caplog):
+    with pytest.raises(canter.ResourceError, match=r"8,192 tokens needs 2,097,152 bytes.*at most 864"):
+        canter.load(MODELS["llama"], context=8192, cache_memory=864 * 256)
+    with canter.load(MODELS["llama"], cache_memory=96 * 256) as llm:
+        assert llm.info.context == 96 and "The context is 96 tokens" in caplog.text

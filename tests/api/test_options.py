@@ -45,13 +45,13 @@ def test_ignore_eos_gives_way_to_a_grammar():
 
 
 def test_an_unset_seed_is_random():
-    assert job_for().sampling.seed != job_for().sampling.seed
+    assert job_for().seed != job_for().seed
 
 
 def test_samples_get_distinct_seeds_and_the_first_keeps_its_own():
     llm = scripted("a")
     results([llm.prepare(Request(Completion("Hi"), Options(seed=seed), n=4)) for seed in (1, 2, 1)])
-    seeds = [job.sampling.seed for job in llm.engine.jobs]
+    seeds = [job.seed for job in llm.engine.jobs]
     assert len(set(seeds)) == 8 and seeds[:4] == seeds[8:] and (seeds[0], seeds[4]) == (1, 2)
 
 

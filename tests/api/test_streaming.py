@@ -102,7 +102,7 @@ def test_abandoning_a_stream_cancels_its_job():
     llm.engine.allow()
     for _ in llm.stream("Hi"):
         break
-    assert llm.engine.cancelled == llm.engine.jobs != []
+    assert llm.engine.cancelled == llm.engine.sequences != []
 
 
 def test_ctrl_c_cancels_every_job():
@@ -123,7 +123,7 @@ def test_cancelling_a_task_cancels_its_job():
         assert (await anext(stream)).text == "a"
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(stream), 0.01)
-        assert llm.engine.cancelled == llm.engine.jobs
+        assert llm.engine.cancelled == llm.engine.sequences
 
     asyncio.run(main())
 

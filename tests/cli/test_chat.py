@@ -10,7 +10,7 @@ from rich.console import Console
 from canter.api.protocol import Chunk
 from canter.cli import markdown
 from canter.cli.chat import TerminalChat
-from canter.engine.job import Usage
+from canter.decoding.job import Usage
 from canter.errors import ContextLengthError
 
 ANSWER = "# Title\n\n**Bold** List<int> [red]\x1b[2J\nline\n\n1. a\n\n   b\n2. c\n\n```\nx\n\ny\n```\n\nEnd"

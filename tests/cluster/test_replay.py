@@ -17,8 +17,8 @@ from canter.cluster.fleet import Fleet
 from canter.cluster.loading import Cluster
 from canter.cluster.replay import Transcript
 from canter.cluster.replica import Replica
-from canter.engine.job import Load, Token
-from canter.engine.limits import Limits
+from canter.decoding.job import Load, Token
+from canter.decoding.limits import Limits
 from canter.errors import CanterError, ContextLengthError, ModelError, RequestError, ResourceError
 from canter.text.tools.formats import _SIGNS
 from tests.api.scripted import HI, one_by_one, scripted
@@ -33,7 +33,7 @@ class Fake(Replica):
     def __init__(self, steps=None, lasts=None, silent=False, context=4096, paced=False):
         self.llm = scripted(*steps or one_by_one(TEXT), paced=paced or lasts is not None)
         self.engine, self.lasts, self.silent = self.llm.engine, lasts, silent
-        self.engine.limits = Limits(context, self.engine.vocabulary, self.engine.vocabulary, False)
+        self.engine.limits = Limits(context, self.engine.limits.vocabulary, self.engine.limits.vocabulary, False)
         self.engine.load = lambda: Load(len(self.engine.jobs) - len(self.engine.cancelled), 0, 0, 0, 100, 0)
         super().__init__(lambda: self.llm)
 
@@ -78,7 +78,7 @@ def test_an_answer_goes_on_from_where_its_replica_died_with_the_same_seed(n, las
         for answer in answers(cluster, n=n):
             assert answer.text == TEXT
             assert [[token.id] for token in answer.tokens] == one_by_one(TEXT)
-    assert [job.sampling for job in first.engine.jobs] == [job.sampling for job in second.engine.jobs]
+    assert first.engine.jobs == second.engine.jobs
 
 
 def test_a_replica_that_falls_silent_is_given_up(monkeypatch):
@@ -115,7 +115,7 @@ def test_leaving_cancels_the_job_and_the_load_is_the_sum():
         first.engine.allow()
         asyncio.run(leave(cluster))
         wait_until(lambda: cluster.load().running == 0)
-        assert first.engine.cancelled == first.engine.jobs
+        assert first.engine.cancelled == first.engine.sequences
 
 
 def test_errors_keep_their_class_and_field_and_are_not_replayed():
@@ -140,7 +140,7 @@ def test_stops_and_grammars_act_on_the_replica():
     with cluster_of(only := Fake()) as cluster:
         [answer] = answers(cluster, Chat(HI), stop=" from", regex=".*")
     assert (answer.text, answer.stop) == ("Grüße", " from")
-    assert only.engine.jobs[0].constraint
+    assert only.engine.sequences[0].cursor
 
 
 @pytest.mark.parametrize("format", [format for format, _ in _SIGNS])
@@ -183,7 +183,7 @@ def test_grammars_that_a_replica_is_compiling_hold_up_no_plain_request():
     plan = fake.llm.plan
 
     def slow_plan(order):
-        groups.append(order.group)
+        groups.append(order.job.group)
         if order.answer_format.needs_grammar:
             release.wait(60)
         return plan(order)

@@ -4,7 +4,7 @@ import pytest
 
 from canter.cluster import routing
 from canter.cluster.routing import Router
-from canter.cluster.shares import cache_each, cores_each, threads_each
+from canter.cluster.shares import cores_each, threads_each
 
 IDLE = {0: 0, 1: 0, 2: 0}
 SYSTEM = list(range(64))
@@ -53,10 +53,8 @@ def test_replicas_reserve_the_most_cores_that_let_them_all_fit(hosts, replicas, 
     assert cores_each(hosts, replicas) == cores
 
 
-def test_a_replica_takes_its_part_of_the_physical_cores_and_the_memory():
+def test_a_replica_takes_its_part_of_the_physical_cores():
     assert [threads_each(8, 8 / 16), threads_each(49, 1 / 49 * 2), threads_each(2, 0.33)] == [4, 2, 1]
-    assert cache_each(16e9, 1 / 2, 2 * 10**9) == 4e9
-    assert cache_each(16e9, 1 / 16, 2 * 10**9) < 0
 
 
 def test_a_prefix_draws_only_prompts_of_its_own_salt():

@@ -13,6 +13,7 @@ from canter.compiler import cache, host_target
 from canter.compiler.language import Ptr, Value, f32, i64, kernel, parallel
 from canter.compiler.trace import active
 from canter.devices.cpu import Device, Launch
+from canter.devices.linker import Linker
 
 SCRIPT = """
 import numpy as np
@@ -126,5 +127,5 @@ def test_an_unresolved_symbol_raises():
     def stray(result: Ptr[f32]):
         result[0] = Value(active().intrinsic("no_such_function", f32.llvm(), []), f32)
 
-    with closing(Device(1)) as device, pytest.raises(RuntimeError, match=r"Failed to materialize symbols.*stray"):
-        device.address_of(stray())
+    with pytest.raises(RuntimeError, match=r"Failed to materialize symbols.*stray"):
+        Linker(host_target()).address_of(stray())

@@ -1,21 +1,20 @@
 """Running graphs on the GPU."""
 
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-from canter.devices import cuda
-from canter.engine import Engine
 from canter.graph import ops
+from tests.engine.driving import engine_of
 from tests.kernels.running import given
 
 BUDGET = 16 << 20
 
 
-def gpu_engine(graph, **options):
-    """With a device that is already open, the engine skips the check against the CPU, which has tests of its own."""
-    return Engine(graph, **{"device": cuda.Device(1), "lookahead": "off", "cache_memory": BUDGET} | options)
+def gpu_engine(model, context, **options):
+    """Without the check against the CPU, which has tests of its own."""
+    return engine_of(model, context, **{"device": "cuda", "threads": 1, "cache_memory": BUDGET} | options)
 
 
 @contextmanager
@@ -31,5 +30,5 @@ def backwards(emulation):
 def loaded(output, length):
     """A function from a number of tokens to `output` for them. It is padded, since no token may exceed its width."""
     padding = [given(np.zeros((length, length)))] if output.width < length else []
-    with closing(gpu_engine(ops.wanted(ops.join(output, *padding) if padding else output), context=length)) as engine:
+    with gpu_engine(ops.wanted(ops.join(output, *padding) if padding else output), context=length) as engine:
         yield lambda count: engine.logits(range(count))[:, : output.width]

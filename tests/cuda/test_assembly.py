@@ -14,10 +14,10 @@ from canter.compiler.codegen import object_code
 from canter.compiler.target import CUDA
 from canter.decoding.sampler import Sampler
 from canter.devices.memory import Buffer
-from canter.engine.cache import Cache
 from canter.graph import ops
+from canter.graph.graph import Graph
 from canter.quant import FORMATS, Weight
-from canter.runtime import Plan, Program
+from canter.runtime import Plan, Program, State, WeightStore
 from tests.engine.driving import graph_of
 from tests.tiny import MODELS
 
@@ -50,10 +50,12 @@ def kernels_of(graph, quantize=None):
     """On a device that has no memory and runs nothing."""
     device = mock.Mock(target=CUDA, workers=100, share=Buffer, reserve=Buffer)
     device.allocate.return_value, device.staging.return_value = 0, nullcontext(0)
-    plan = Plan.of(graph, quantize)
-    program = Program(plan, device, Cache(plan.state, 0, 0, prefixes=False).memory, 32)
-    [moves] = device.bind.call_args.args
-    return [launch.kernel for launch in (*program.launches, *Sampler(program.logits, program.inputs).launches, *moves)]
+    plan, store = (
+        Plan.of(graph if isinstance(graph, Graph) else Graph({"logits": graph}), quantize),
+        WeightStore(device),
+    )
+    program = Program(plan, store, State(plan.state, [0] * len(plan.state.unit_bytes), store), 32)
+    return [launch.kernel for launch in (*program.launches, *Sampler(program).launches)]
 
 
 def real_layer(name):

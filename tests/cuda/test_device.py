@@ -10,9 +10,10 @@ import canter
 from canter.compiler.language import Ptr, Value, barrier, i32, kernel, member, parallel, when
 from canter.devices import cuda
 from canter.devices.device import Launch
-from canter.engine import Engine
+from canter.engine.agreement import check_agreement
 from canter.errors import ResourceError, UnsupportedError
 from canter.graph import ops
+from canter.quant import FORMATS
 from canter.runtime import copy_bandwidth
 from tests.cuda.running import gpu_engine
 from tests.engine.driving import job, run
@@ -23,7 +24,8 @@ GRAPH = ops.wanted(given(np.eye(288)))
 
 
 def open_engine(**options):
-    return closing(Engine(GRAPH, context=64, device="cuda", threads=1, **options))
+    check_agreement([FORMATS["F32"]])
+    return gpu_engine(GRAPH, 64, **options)
 
 
 def test_only_the_first_use_is_checked_and_a_step_is_one_graph_launch(driver):
@@ -87,7 +89,7 @@ def test_too_little_memory(driver, monkeypatch, spare, message):
 
 
 def test_profiling_is_refused_and_the_engine_goes_on(driver):
-    with closing(gpu_engine(GRAPH, context=64)) as engine:
+    with gpu_engine(GRAPH, context=64) as engine:
         with pytest.raises(UnsupportedError, match="profiles on the CPU only"), engine.recording():
             pass
         assert run(engine, job([7], 1))[0].ids == [7]

@@ -16,7 +16,7 @@ SINGLE, HALF = 2.0**-24 * 64, 2.0**-11 * 4  # some roundings, to float32 and to 
 
 def check(emulation, output, tolerance, length=LENGTH):
     """Also that a row has the same bits with fewer rows beside it, and with the threads in another order."""
-    expected = reference.logits(output, range(length))
+    expected = reference.evaluate(output, range(length))
     with loaded(output, length) as rows:
         result = rows(length)
         assert (abs(result - expected) <= tolerance * abs(expected).max()).all()

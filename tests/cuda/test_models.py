@@ -5,11 +5,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from canter.decoding.answer import Answer
-from canter.decoding.trees import paths_of, tree_of
+from canter.decoding.noise import stream_of, uniform
 from canter.devices import cuda
 from canter.graph import ops, reference
 from canter.graph.batch import Tree
+from canter.lookahead.trees import paths_of, tree_of
 from tests.cuda.running import BUDGET, backwards, gpu_engine
 from tests.decoding import test_sampling
 from tests.engine import test_same_bits
@@ -65,10 +65,10 @@ def test_lookahead_and_batching_change_no_token(emulation, name):
     def jobs():
         return [job(prompt, 10, temperature=1.0, top_p=0.9, frequency_penalty=0.5, seed=3) for prompt in prompts]
 
-    with closing(gpu_engine(graph_of(name), context=CONTEXT)) as engine:
+    with gpu_engine(graph_of(name), context=CONTEXT) as engine:
         plain = [run(engine, each)[0] for each in jobs()]
     drafter = Scripted([prompt + heard.ids for prompt, heard in zip(prompts, plain, strict=True)], rng)
-    with closing(gpu_engine(graph_of(name), context=CONTEXT, lookahead=drafter)) as engine, backwards(emulation):
+    with gpu_engine(graph_of(name), context=CONTEXT, lookahead=drafter) as engine, backwards(emulation):
         assert [heard.output for heard in run(engine, *jobs())] == [heard.output for heard in plain]
     assert drafter.accepted
 
@@ -76,7 +76,7 @@ def test_lookahead_and_batching_change_no_token(emulation, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_each_token_is_the_one_that_a_full_sort_gives(emulation, monkeypatch, seed):
-    monkeypatch.setattr(test_sampling, "Engine", gpu_engine)
+    monkeypatch.setattr(test_sampling, "engine_of", gpu_engine)
     test_sampling.test_each_token_is_the_one_that_a_full_sort_gives(seed)
 
 
@@ -87,9 +87,9 @@ def test_sampling_from_a_vocabulary_of_a_real_size(emulation):
     graph = ops.wanted(given(logits))
     settings = [{"temperature": 1.0}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 2.0, "top_k": 900}]
     jobs = [job([0], 1, seed=seed, **each) for seed in range(2) for each in settings]
-    with closing(gpu_engine(graph, context=32)) as engine:
+    with gpu_engine(graph, context=32) as engine:
         run(engine, *jobs)
     for each in jobs:
-        order, probabilities = test_sampling.distribution(logits[0], each.sampling)
-        rank, point = order.tolist().index(each.listener.ids[0]), Answer([0], 0, each.sampling, None, ()).uniform(1)
+        order, probabilities = test_sampling.distribution(logits[0], each.job.sampling)
+        rank, point = order.tolist().index(each.listener.ids[0]), uniform(stream_of(each.job.seed), 1)
         assert probabilities[:rank].sum() - 1e-5 <= point <= probabilities[: rank + 1].sum() + 1e-5

@@ -37,8 +37,7 @@ class Walker:
         self.grammars = Grammars(self.pieces, self.logits, self.tokenizer.end_tokens)
 
     def allowed(self, grammar):
-        mask = np.full(-(-self.logits // 32) * 4, 255, np.uint8)
-        grammar.write_mask(mask.ctypes.data, mask.size)
+        mask = np.frombuffer(grammar.mask() or b"\xff" * -(-self.logits // 8), np.uint8)
         return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
 
     def accepts(self, grammar, text):

@@ -1,24 +1,25 @@
 """Lookahead changes how many steps an answer takes, and nothing else."""
 
 import copy
-import ctypes
 import random
 
 import numpy as np
 import pytest
 
-from canter.decoding.answer import Answer
-from canter.decoding.auto import Auto
-from canter.decoding.jacobi import Jacobi, JacobiSettings
-from canter.decoding.pricing import Prices
-from canter.decoding.settings import Sampling
-from canter.decoding.trees import paths_of, tree_of
+from canter.decoding.job import Job
+from canter.decoding.limits import Limits
+from canter.decoding.sequence import Sequence
 from canter.errors import RequestError
 from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
+from canter.lookahead.auto import Auto
+from canter.lookahead.choosing import make_drafter
+from canter.lookahead.jacobi import Jacobi, JacobiSettings
+from canter.lookahead.pricing import Prices
+from canter.lookahead.trees import paths_of, tree_of
 from tests.engine.driving import BOTH_KINDS, EVERY_OP, Scripted, engine_of, job, random_tokens, run
 from tests.marks import slow_but
-from tests.tiny import MODELS
+from tests.tiny import MODELS, VOCABULARY
 
 
 class Parity:
@@ -27,8 +28,8 @@ class Parity:
     def __init__(self):
         self._tokens = []
 
-    def write_mask(self, address, size):
-        ctypes.memset(address, 0xAA if sum(self._tokens) // 2 % 2 else 0x55, size)
+    def mask(self):
+        return bytes([0xAA if sum(self._tokens) // 2 % 2 else 0x55]) * (VOCABULARY // 8)
 
     def advance(self, token):
         assert token % 2 == sum(self._tokens) // 2 % 2
@@ -62,7 +63,9 @@ def varied_jobs():
 def plain(name, **options):
     with engine_of(name, **options) as engine:
         jobs = varied_jobs()
-        return [[*each.prompt, *heard.ids] for each, heard in zip(jobs, run(engine, *jobs), strict=True)], outputs(jobs)
+        return [[*each.job.prompt, *heard.ids] for each, heard in zip(jobs, run(engine, *jobs), strict=True)], outputs(
+            jobs
+        )
 
 
 def outputs(jobs):
@@ -106,10 +109,14 @@ def test_the_real_drafters_leave_the_output_alone(name, lookahead, quantize):
     assert sum(each.listener.usage.guesses for each in together + apart) > 0
 
 
-def play(drafter, prompt, model, seconds, tokens=600, constraint=None):
+def sequence_of(prompt, tokens=99, constraint=None):
+    return Sequence(Job(prompt, tokens), None, Limits(10**6, 10**6, 10**6), constraint)
+
+
+def play(drafter, prompt, model, seconds, tokens=600):
     """Decode with `model`, a function of the text so far. Returns the tokens a step, and each step's rows."""
-    answer, rows = Answer(prompt, len(prompt) + tokens, Sampling(), constraint, frozenset()), []
-    while len(answer.tokens) < answer.limit:
+    answer, rows = sequence_of(prompt, tokens), []
+    while len(answer.tokens) < answer.max_length:
         [tree] = drafter.propose([answer], 1, 255)
         paths, text, taken = paths_of(tree), answer.tokens.tolist(), ()
         choices = [Choice(token := model([*text, *path]), 0.0, token) for path in paths]
@@ -119,7 +126,7 @@ def play(drafter, prompt, model, seconds, tokens=600, constraint=None):
         drafter.observe(answer, tree, choices, [paths.index(taken[:depth]) - 1 for depth in range(1, len(taken))])
         drafter.timed(1, len(paths), seconds(len(paths)))
         rows.append(len(paths))
-    assert len(answer.tokens) == answer.limit
+    assert len(answer.tokens) == answer.max_length
     return tokens / len(rows), rows
 
 
@@ -142,16 +149,14 @@ def test_auto_stops_guessing_a_text_that_never_repeats():
 
 
 def test_auto_guesses_what_a_grammar_forces():
-    class Spelling:
-        def forced(self):
-            return [7, 8, 9]
-
-    [tree] = Auto(JacobiSettings()).propose([Answer([1], 99, Sampling(), Spelling(), frozenset())], 1, 255)
+    sequence = sequence_of([1], constraint=Parity())
+    sequence.cursor.forced = [7, 8, 9]
+    [tree] = Auto(JacobiSettings()).propose([sequence], 1, 255)
     assert list(tree.tokens[:2]) == [7, 8]
 
 
 def test_what_auto_learns_is_bounded_and_holds_no_text_for_others(monkeypatch):
-    monkeypatch.setattr("canter.decoding.auto.MOST_PREDICTIONS", 100)
+    monkeypatch.setattr("canter.lookahead.auto.MOST_PREDICTIONS", 100)
     drafter, sizes = Auto(JacobiSettings()), []
 
     def model(text):
@@ -160,7 +165,7 @@ def test_what_auto_learns_is_bounded_and_holds_no_text_for_others(monkeypatch):
 
     play(drafter, [1], model, lambda rows: rows)
     assert 50 < max(sizes) < 140 and len(drafter._rates) < 50 and not drafter._texts
-    assert not next(drafter._guesses([Answer([597, 598], 99, Sampling(), None, frozenset())]), None)
+    assert not next(drafter._guesses([sequence_of([597, 598])]), None)
 
 
 def test_prices_are_learned_through_noise_and_drift():
@@ -173,7 +178,7 @@ def test_prices_are_learned_through_noise_and_drift():
 
 def test_jacobi_has_the_papers_window_and_finds_ngrams():
     drafter = Jacobi(JacobiSettings(window=5, ngram=4, guesses=2))
-    [tree] = drafter.propose([Answer(range(100), 999, Sampling(), None, frozenset())], 1, 255)
+    [tree] = drafter.propose([sequence_of(range(100))], 1, 255)
     assert sorted(map(len, paths_of(tree))) == sorted(column + level for column in range(5) for level in range(3))
     assert play(Jacobi(JacobiSettings()), [1, 5, 2], lambda text: (text[-1] + 1) % 7, lambda _: 1)[0] > 2
 
@@ -184,7 +189,7 @@ def test_trees_are_depth_first_with_the_earliest_paths_on_the_first_branch():
     )
 
 
-@pytest.mark.parametrize("options", [{"lookahead": "on"}, {"jacobi": (3, 1, 3)}, {"jacobi": (100, 5, 3)}])
-def test_bad_settings_are_named(options):
-    with pytest.raises(RequestError, match=r"(?i)lookahead|jacobi"):
-        engine_of("llama", **options)
+@pytest.mark.parametrize("sizes", [(3, 1, 3), (100, 5, 3)])
+def test_bad_settings_are_named(sizes):
+    with pytest.raises(RequestError, match=r"(?i)jacobi"):
+        make_drafter("auto", *sizes)

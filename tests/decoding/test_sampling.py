@@ -1,16 +1,12 @@
 """The compiled logit processors and sampler, against NumPy with a full sort."""
 
-import ctypes
-from contextlib import closing
-
 import numpy as np
 import pytest
 
-from canter.decoding.answer import Answer
-from canter.engine import Engine
+from canter.decoding.noise import stream_of, uniform
 from canter.graph import ops
 from canter.quant import Weight
-from tests.engine.driving import job, run
+from tests.engine.driving import engine_of, job, run
 from tests.marks import slow_but
 from tests.tiny import log_softmax
 
@@ -19,16 +15,14 @@ SIZE = 1003  # not whole words
 
 def table_model(logits):
     """A model whose logits after token t are row t."""
-    return closing(
-        Engine(ops.wanted(ops.embed(Weight.of("table", logits), *logits.shape)), context=4096, lookahead="off")
-    )
+    return engine_of(ops.wanted(ops.embed(Weight.of("table", logits), *logits.shape)), 4096)
 
 
-def processed(logits, prompt, answer, settings):
-    logits = logits.astype(np.float64)
-    for token, bias in settings.logit_bias.items():
+def processed(logits, job, answer):
+    logits, prompt, settings = logits.astype(np.float64), job.prompt, job.sampling
+    for token, bias in job.logit_bias.items():
         logits[token] += bias
-    if (window := settings.repetition_window) is not None:
+    if (window := settings.repetition_window) >= 0:
         oldest = max(len(prompt) + len(answer) - window, 0)
         prompt, answer = prompt[oldest:], answer[max(oldest - len(prompt), 0) :]
     for token in set(answer):
@@ -52,8 +46,14 @@ class Allowing:
     def __init__(self, allowed):
         self._bits = np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little")
 
-    def write_mask(self, address, size):
-        ctypes.memmove(address, self._bits.ctypes.data, size)
+    def mask(self):
+        return self._bits.tobytes()
+
+    def copy(self):
+        return self
+
+    def forced(self):
+        return []
 
     def advance(self, token):
         pass
@@ -73,7 +73,7 @@ def test_each_token_is_the_one_that_a_full_sort_gives(seed):
             "temperature": [0.0, 0.3, 1.0, 1.7], "top_k": [0, 0, 1, 7, 400, 10**12], "top_p": [1.0, 1.0, 0.93, 0.31],
             "min_p": [0.0, 0.0, 0.11, 1e-4], "presence_penalty": [0.0, 0.75], "frequency_penalty": [0.0, -0.25, 0.5],
             "repetition_penalty": [1.0, 2.0, 0.5], "logit_bias": [{}, {5: 4.0, 1002: 3.5, 7: -np.inf}],
-            "repetition_window": [None, 0, 1, 9, 45, 10**12],
+            "repetition_window": [-1, 0, 1, 9, 45, 10**12],
         }  # fmt: skip
         settings = {name: values[rng.integers(len(values))] for name, values in choices.items()}
         masks.append(rng.random(SIZE) < (0.02 if index % 3 == 0 else 1))
@@ -83,7 +83,7 @@ def test_each_token_is_the_one_that_a_full_sort_gives(seed):
         run(engine, *jobs)
 
     for each, mask in zip(jobs, masks, strict=True):
-        prompt, settings, ids = each.prompt, each.sampling, each.listener.ids
+        prompt, settings, ids = each.job.prompt, each.job.sampling, each.listener.ids
         assert len(ids) == 40
         for index, token in enumerate(each.listener.tokens):
             raw = logits[[*prompt, *ids][len(prompt) + index - 1]]
@@ -91,14 +91,14 @@ def test_each_token_is_the_one_that_a_full_sort_gives(seed):
             assert token.logprob == pytest.approx(own[token.id], abs=1e-5)
             assert [best for best, _ in token.alternatives] == np.argsort(-raw, kind="stable")[:5].tolist()
             assert [logprob for _, logprob in token.alternatives] == pytest.approx(np.sort(own)[:-6:-1], abs=1e-5)
-            changed = np.where(mask, processed(raw, prompt, ids[:index], settings), -np.inf)
+            changed = np.where(mask, processed(raw, each.job, ids[:index]), -np.inf)
             if settings.temperature == 0:
                 assert token.id == changed.argmax()
                 continue
             order, probabilities = distribution(changed, settings)
             rank, point = (
                 order.tolist().index(token.id),
-                Answer(prompt, 0, settings, None, ()).uniform(len(prompt) + index),
+                uniform(stream_of(each.job.seed), len(prompt) + index),
             )
             assert probabilities[:rank].sum() - 1e-5 <= point <= probabilities[: rank + 1].sum() + 1e-5
 
@@ -111,7 +111,7 @@ def test_samples_follow_the_processed_distribution(settings):
     jobs = [job([0], 500, seed=seed, logprobs=None, logit_bias={3: 1.0}, **settings) for seed in range(40)]
     with table_model(logits) as engine:
         counts = np.bincount([token for heard in run(engine, *jobs) for token in heard.ids], minlength=60)
-    order, probabilities = distribution(processed(logits[0], [], [], jobs[0].sampling), jobs[0].sampling)
+    order, probabilities = distribution(processed(logits[0], jobs[0].job, []), jobs[0].job.sampling)
     assert counts[order].sum() == 20_000
     chi_squared, freedom = (
         (np.square(counts[order] - 20_000 * probabilities) / (20_000 * probabilities)).sum(),

@@ -4,19 +4,23 @@ import functools
 import threading
 from array import array
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 
-from canter.decoding.drafter import Drafter, depth_limit
-from canter.decoding.settings import Sampling
-from canter.decoding.trees import tree_of, usable_prefixes
+from canter.cache import Cache, capacities_for
+from canter.decoding.job import Job, Sampling
+from canter.decoding.sequence import Sequence
 from canter.devices.cpu import Device
-from canter.engine import Engine
-from canter.engine.cache import Cache
-from canter.engine.job import Job
+from canter.devices.ledger import Demand, Ledger
+from canter.engine import EngineSettings, open_engine
 from canter.graph.batch import MAX_ROWS, Segment, Tree
+from canter.graph.graph import Graph
+from canter.lookahead.choosing import make_drafter
+from canter.lookahead.drafter import Drafter
+from canter.lookahead.trees import tree_of, usable_prefixes
 from canter.models import open_model, trace
-from canter.runtime import Plan, Program
+from canter.runtime import Plan, Program, Runner, State, WeightStore
 from tests.tiny import CONTEXT, MODELS, VOCABULARY
 
 BOTH_KINDS = ["llama", "recurrentgemma"]
@@ -28,8 +32,12 @@ def graph_of(name, context=CONTEXT):
     return trace(open_model(MODELS[name]), context)
 
 
-def engine_of(name, context=CONTEXT, **options):
-    return closing(Engine(graph_of(name, context), context=context, **{"lookahead": "off"} | options))
+def engine_of(model, context=CONTEXT, *, quantize=None, lookahead="off", **settings):
+    """`model` is a tiny model's name, a graph, or the tensor of its logits."""
+    if not isinstance(model, Graph):
+        model = graph_of(model, context) if isinstance(model, str) else Graph({"logits": model})
+    drafter = make_drafter(lookahead, 3, 3, 3) if isinstance(lookahead, str) else lookahead
+    return closing(open_engine(Plan.of(model, quantize), EngineSettings(context=context, **settings), drafter))
 
 
 def random_tokens(rng, count):
@@ -75,13 +83,30 @@ class Heard:
         return self.ending, [token._replace(guessed=False) for token in self.tokens], self.scores
 
 
-def job(prompt, max_tokens=24, *, each=None, end_tokens=(), score_prompt=False, constraint=None, **sampling):
-    sampling = Sampling(**{"logprobs": 5} | sampling)
-    return Job(prompt, Heard(each), sampling, max_tokens, frozenset(end_tokens), constraint, score_prompt)
+@dataclass(eq=False)
+class Asked:
+    """All that makes a sequence but the engine."""
+
+    job: Job
+    listener: Heard
+    constraint: object
+    sequence: Sequence | None = None
+
+
+def job(prompt, max_tokens=24, *, each=None, end_tokens=(), constraint=None, logprobs=5, **options):
+    sampling = Sampling(**{name: options.pop(name) for name in Sampling._fields if name in options})
+    made = Job(prompt, max_tokens, frozenset(end_tokens), sampling, logprobs=logprobs, **options)
+    return Asked(made, Heard(each), constraint)
+
+
+def submit(engine, *jobs):
+    for each in jobs:
+        each.sequence = Sequence(each.job, each.listener, engine.limits, each.constraint)
+    engine.submit(each.sequence for each in jobs)
 
 
 def run(engine, *jobs):
-    engine.submit(jobs)
+    submit(engine, *jobs)
     return [each.listener.wait() for each in jobs]
 
 
@@ -106,18 +131,20 @@ class Scripted(Drafter):
         branches += [truth[: self._rng.integers(4)] + random_tokens(self._rng, 2) for _ in range(self._rng.integers(4))]
         self._rng.shuffle(branches)
         for branch in branches:
-            yield from usable_prefixes(branch, depth_limit(answer), answer.end_tokens)
+            yield from usable_prefixes(branch, answer.guess_depth(), answer.job.end_tokens)
 
 
 class Stepping:
-    """A program and its cache, with no scheduler between them and the test."""
+    """A runner and its cache, with no scheduler between them and the test."""
 
     def __init__(self, name, quantize=None, threads=2, target=None, device=None, budget=1 << 28):
         plan = Plan.of(graph_of(name), quantize)
         self._device = device or Device(threads, target)
-        self.cache = Cache(plan.state, budget, budget, prefixes=True, reserve=self._device.reserve)
-        self._program = Program(plan, self._device, self.cache.memory, CONTEXT)
-        self._run = self._device.bind(self._program.launches)
+        store = WeightStore(self._device)
+        state = State(plan.state, capacities_for(plan.state, budget), store)
+        self._runner = Runner(Program(plan, store, state, CONTEXT))
+        account = Ledger().open(Demand(weight_bytes=0, cache_bytes=budget), available=budget)
+        self.cache = account.holder = Cache(plan.state, account, state.release, prefixes=True)
 
     def close(self):
         self._device.close()
@@ -129,18 +156,16 @@ class Stepping:
         """Each part is (lease, its tokens, trunk length, tree, accepted path). Returns each part's logits."""
         segments = []
         for lease, tokens, trunk, tree, _ in parts:
-            assert self.cache.reserve(lease, trunk, len(tree.tokens))
-            segments.append(
-                Segment(lease.length, tokens[lease.length :][:trunk], tree, trunk, lease.tables, lease.slots)
-            )
-        self._program.inputs.write(segments)
-        self._run()
+            assert self.cache.reserve(lease, trunk) and self.cache.reserve_guesses(lease, len(tree.tokens))
+            pending = tokens[lease.length :][:trunk]
+            # Of a model with LongRoPE, these tests take the long factors throughout.
+            segments.append(Segment(lease.length, pending, tree, trunk, lease.tables, lease.slots, long=True))
+        self._runner.run(segments)
         ends = np.cumsum([len(segment.trunk) + len(segment.tree.tokens) for segment in segments])
-        logits = np.split(self._program.logits[: ends[-1]].copy(), ends[:-1])
+        logits = np.split(self._runner.outputs["logits"][: ends[-1]].copy(), ends[:-1])
         for lease, tokens, trunk, _, path in parts:
-            rows = [*range(trunk), *(trunk + node for node in path)]
-            self._program.attention.move(self.cache.moves(lease, rows))
-            self.cache.commit(lease, array("i", tokens), rows)
+            self._runner.state.move(self.cache.moves(lease, trunk, path))
+            self.cache.commit(lease, array("i", tokens), trunk, path)
         return logits
 
     def read(self, lease, tokens, chunk=MAX_ROWS):

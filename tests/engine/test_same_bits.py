@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from canter.compiler import host_target
-from canter.decoding.trees import paths_of, tree_of
 from canter.graph.batch import Tree
+from canter.lookahead.trees import paths_of, tree_of
 from tests.engine.driving import BOTH_KINDS, EVERY_OP, Stepping, random_tokens
 from tests.marks import slow_but
 from tests.tiny import MODELS

@@ -3,21 +3,19 @@
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from canter.engine import Engine
-from canter.engine.cache import SNAPSHOT_INTERVAL
+from canter.cache.cache import SNAPSHOT_INTERVAL
 from canter.errors import CanterError, ContextLengthError, ModelError, RequestError, ResourceError
 from canter.graph import ops, reference
 from canter.graph.batch import PAGE
 from canter.models import open_model, trace
 from canter.quant import Weight
-from canter.runtime import footprint
-from tests.engine.driving import BOTH_KINDS, engine_of, graph_of, job, random_tokens, run
+from canter.runtime import Plan
+from tests.engine.driving import BOTH_KINDS, engine_of, graph_of, job, random_tokens, run, submit
 from tests.marks import slow_but
 from tests.server.harness import wait_until
 from tests.tiny import CONTEXT, MODELS, VOCABULARY, log_softmax
@@ -143,7 +141,11 @@ def test_memory_stops_growing_past_the_window(name):
 def test_cancelling_frees_everything(name, rng):
     with engine_of(name, prefix_cache=False, cache_memory=one_sequence(name)) as engine:
         jobs = [job(random_tokens(rng, 300), None) for _ in range(20)]
-        first = job([1], None, each=lambda heard: len(heard.tokens) < 2 or [*map(engine.cancel, [first, *jobs])])
+        first = job(
+            [1],
+            None,
+            each=lambda heard: len(heard.tokens) < 2 or [engine.cancel(each.sequence) for each in (first, *jobs)],
+        )
         assert {heard.ending for heard in run(engine, first, *jobs)} == {"cancelled"}
         assert len(first.listener.tokens) == 2
         load = engine.load()
@@ -159,7 +161,7 @@ def test_answers_keep_flowing_and_short_prompts_pass_while_a_long_one_is_read(rn
         def flowing(heard):
             order.append("flowing")
             if len(heard.tokens) == 1:
-                engine.submit([long, short])
+                submit(engine, long, short)
 
         run(engine, job([1], 200, each=flowing))
         long.listener.wait()
@@ -170,7 +172,7 @@ def test_finished_jobs_are_not_kept():
     with engine_of("llama", lookahead="auto") as engine:
         jobs = [job([index], 3) for index in range(20)]
         run(engine, *jobs)
-        alive, jobs = weakref.WeakSet(jobs), None
+        alive, jobs = weakref.WeakSet(each.sequence for each in jobs), None
         wait_until(lambda: not alive)
 
 
@@ -195,21 +197,27 @@ def test_the_context_bounds_prompts_and_answers():
         assert (full.ending, len(full.tokens)) == ("length", 3)
         assert engine.logits([1] * CONTEXT).shape == (CONTEXT, VOCABULARY)
         with pytest.raises(ContextLengthError, match=f"600 tokens.*{CONTEXT}"):
-            engine.submit([job([1] * 600)])
+            submit(engine, job([1] * 600))
         for bad in ([], [VOCABULARY], [-1]):
             with pytest.raises(RequestError):
-                engine.submit([job(bad)])
+                submit(engine, job(bad))
 
 
-def test_too_little_memory_is_named(monkeypatch):
-    token_bytes = footprint(graph_of("llama")).token_bytes
-    with engine_of("llama", cache_memory=64 * token_bytes) as engine, pytest.raises(ContextLengthError, match="memory"):
-        engine.submit([job([1] * 100)])
+def test_too_little_memory_is_named(own_host, monkeypatch, caplog):
+    token_bytes = Plan.of(graph_of("llama")).footprint.token_bytes
+    with engine_of("llama", cache_memory=64 * token_bytes, context_may_shrink=True) as engine:
+        assert "The context is 64 tokens" in caplog.text
+        with pytest.raises(ContextLengthError, match="memory"):
+            submit(engine, job([1] * 100))
+    with pytest.raises(ResourceError, match=f"512 tokens needs {512 * token_bytes:,} bytes.* at most 64"):
+        engine_of("llama", cache_memory=64 * token_bytes)
     with pytest.raises(ResourceError, match="at least"):
         engine_of("llama", cache_memory=100)
     monkeypatch.setattr("canter.devices.machine.available_memory", lambda: 1000)
     with pytest.raises(ResourceError, match="--quantize"):
         engine_of("llama")
+    with engine_of("llama", memory=10**9) as engine:
+        assert len(run(engine, job([1], 3))[0].ids) == 3
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0", "q4_0"])
@@ -218,9 +226,8 @@ def test_weights_that_are_not_numbers_give_an_error(quantize, damage, rng):
     table, hidden = rng.normal(size=(2, 32, 32))
     hidden[3, 3] = damage
     x = ops.linear(ops.embed(Weight.of("table", table), 32, 32), Weight.of("hidden", hidden))
-    engine = Engine(ops.wanted(ops.linear(ops.silu(x), Weight.of("output", table))), context=64, quantize=quantize)
-    [heard] = run(engine, job([1, 2], temperature=1.0))
-    engine.close()
+    with engine_of(ops.wanted(ops.linear(ops.silu(x), Weight.of("output", table))), 64, quantize=quantize) as engine:
+        [heard] = run(engine, job([1, 2], temperature=1.0))
     assert isinstance(heard.ending, ModelError)
 
 
@@ -231,18 +238,31 @@ def test_closing_fails_what_is_left_and_an_idle_engine_uses_no_cpu():
         before = time.process_time()
         time.sleep(0.3)
         assert time.process_time() - before < 0.03
-        engine.submit([endless := job([1], None)])
+        submit(engine, endless := job([1], None))
     assert isinstance(endless.listener.wait().ending, CanterError)
     with pytest.raises(CanterError, match="closed"):
-        engine.submit([job([1])])
+        submit(engine, job([1]))
+    with pytest.raises(CanterError, match="closed"), engine.recording():
+        pass
+
+
+def test_a_command_that_raises_fails_its_caller_and_the_engine_goes_on(monkeypatch):
+    with engine_of("llama") as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr("canter.engine.engine.Recorder", None)
+            with pytest.raises(TypeError), engine.recording():
+                pass
+            patch.setattr("canter.engine.scheduler.Group", None)
+            assert isinstance(run(engine, job([1]))[0].ending, TypeError)
+        assert run(engine, job([1]))[0].ending == "length"
 
 
 @both_kinds
 def test_prefixes_are_shared_only_within_a_salt(name, rng):
     prompt, salts = random_tokens(rng, 100), [b"", b"one", b"two", b"one", b""]
     with engine_of(name) as engine:
-        in_turn = [run(engine, replace(job(prompt), salt=salt))[0] for salt in salts]
-        at_once = run(engine, *(replace(job(prompt[::-1]), salt=salt) for salt in salts))
+        in_turn = [run(engine, job(prompt, salt=salt))[0] for salt in salts]
+        at_once = run(engine, *(job(prompt[::-1], salt=salt) for salt in salts))
     for found in in_turn, at_once:
         assert [heard.usage.cached_tokens for heard in found] == [0, 0, 0, 96, 96]
         assert all(heard.output == found[0].output for heard in found)
@@ -253,7 +273,7 @@ def test_each_token_of_an_answer_that_outgrows_longropes_short_factors_comes_fro
     opened, prompt = open_model(MODELS["phi3"]), random_tokens(rng, 34)
     layers = [replace(layer, rotary=replace(layer.rotary, short_length=50)) for layer in opened.config.layers]
     graph = trace(replace(opened, config=replace(opened.config, layers=layers)), CONTEXT)
-    with closing(Engine(graph, context=CONTEXT, lookahead=lookahead)) as engine:
+    with engine_of(graph, lookahead=lookahead) as engine:
         for _ in ("cold", "warm"):
             [heard] = run(engine, job(prompt, 30, temperature=1.0))
             for index, token in enumerate(heard.tokens):

@@ -1,6 +1,5 @@
 """Running a small graph, or one kernel, with guards around all of its memory."""
 
-from array import array
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -8,12 +7,11 @@ import numpy as np
 
 from canter.compiler import host_target
 from canter.devices.cpu import Device, Launch
-from canter.devices.memory import Buffer
 from canter.graph import ops
 from canter.graph.batch import MAX_ROWS, PAGE, Pages, Segment, Tree
-from canter.graph.state import StateMemory, Units
+from canter.graph.graph import Graph
 from canter.quant import Weight
-from canter.runtime import Plan, Program
+from canter.runtime import Plan, Program, Runner, State, WeightStore
 from tests.kernels.guards import guarding
 
 EPSILON = 2.0**-24  # the most that one rounding to float32 changes a number by, relatively
@@ -29,28 +27,37 @@ def given(values):
 
 
 @contextmanager
-def loaded(output, length, *, quantize=None, target=None, edge="end"):
-    """A function from the sizes of steps to `output` for tokens 0 to `length`, on pages that start out as NaN."""
-    plan, count = Plan.of(output, quantize), -(-length // PAGE)
-    with guarding(edge), closing(Device(1, target)) as device:
-        pools = [Buffer(count * size) for size in plan.state.page_bytes]
-        slot = Buffer(plan.state.slot_bytes)
-        memory = StateMemory(
-            tuple(Units(pool.address, count) for pool in pools), Units(slot.address, int(plan.state.slot_bytes > 0))
-        )
-        program = Program(plan, device, memory, length)
-        step, pages = device.bind(program.launches), [Pages(0, array("i", reversed(range(count))))] * len(pools)
+def running_on(output, pages, context, *, quantize=None, target=None, edge="end", threads=1):
+    """A runner of `output`, with so many pages, and a function that fills those with NaN and its one slot with 0."""
+    plan = Plan.of(output if isinstance(output, Graph) else Graph({"logits": output}), quantize)
+    with guarding(edge), closing(Device(threads, target)) as device:
+        store = WeightStore(device)
+        state = State(plan.state, [pages] * len(plan.state.windows) + [int(plan.state.slot_bytes > 0)], store)
+
+        def reset():
+            for address, size in zip(state.addresses, plan.state.page_bytes, strict=False):
+                device.write(address, b"\xff" * pages * size)
+            device.write(state.addresses[-1], bytes(plan.state.slot_bytes))
+
+        reset()
+        yield Runner(Program(plan, store, state, context)), reset
+
+
+@contextmanager
+def loaded(output, length, **options):
+    """A function from the sizes of steps to `output` for tokens 0 to `length`."""
+    count = -(-length // PAGE)
+    with running_on(output, count, length, **options) as (runner, reset):
+        layout = runner.state.layout
+        pages = (Pages(0, tuple(reversed(range(count)))),) * len(layout.windows)
 
         def read(*sizes):
-            slot.bytes[:] = 0
-            for pool in pools:
-                pool.bytes[:] = 0xFF
+            reset()
             start, results = 0, []
             for size in sizes:
-                slots = [0] * (size + 1) if plan.state.slot_bytes else []
-                program.inputs.write([Segment(start, range(start, start + size), Tree(), size, pages, slots)])
-                step()
-                results.append(program.logits[:size].copy())
+                slots = [0] * (size + 1) if layout.slot_bytes else []
+                runner.run([Segment(start, range(start, start + size), Tree(), size, pages, slots)])
+                results.append(runner.outputs["logits"][:size].copy())
                 start += size
             return np.concatenate(results)
 

@@ -1,21 +1,15 @@
 """Attention far into a context, against an oracle in float64 that shares no code with Canter."""
 
-from array import array
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-from canter.devices.cpu import Device
-from canter.devices.memory import Buffer
 from canter.graph import ops
 from canter.graph.batch import MAX_ROWS, PAGE, Pages, Segment, Tree, oldest_page
-from canter.graph.state import StateMemory, Units
 from canter.kernels.attention import CHUNK, MAX_PARTIALS
 from canter.models import rotary
-from canter.runtime import Plan, Program
-from tests.kernels.guards import guarding
-from tests.kernels.running import EPSILON, assert_same_bits, assert_within, given
+from tests.kernels.running import EPSILON, assert_same_bits, assert_within, given, running_on
 
 LENGTH = 40 * MAX_ROWS  # token i is at position i, and the tokens after these are guesses
 GUESSES = 150
@@ -92,23 +86,19 @@ def to_half(numbers):
 @contextmanager
 def stepping(output, window):
     """A function that runs one step of (start, trunk's length, tree) parts, which all use the same pages."""
-    plan, count = Plan.of(output, None), (LENGTH + MAX_ROWS) // PAGE
-    with guarding("end"), closing(Device(THREADS)) as device:
-        pool = Buffer(count * plan.state.page_bytes[0])
-        pool.bytes[:] = 0xFF  # NaN
-        program = Program(plan, device, StateMemory((Units(pool.address, count),), Units(0, 0)), LENGTH + MAX_ROWS)
-        run, page_ids = device.bind(program.launches), array("i", reversed(range(count)))
+    count = (LENGTH + MAX_ROWS) // PAGE
+    with running_on(output, count, LENGTH + MAX_ROWS, threads=THREADS) as (runner, _):
+        page_ids = tuple(reversed(range(count)))
 
         def segment(start, size, tree):
             first, last = oldest_page(start, window), (start + size + len(tree.tokens) - 1) // PAGE
             return Segment(
-                start, range(start, start + size), tree, size, [Pages(first, page_ids[first : last + 1])], []
+                start, range(start, start + size), tree, size, (Pages(first, page_ids[first : last + 1]),), []
             )
 
         def step(*parts):
-            program.inputs.write([segment(*part) for part in parts])
-            run()
-            return program.logits[: sum(size + len(tree.tokens) for _, size, tree in parts)].copy()
+            runner.run([segment(*part) for part in parts])
+            return runner.outputs["logits"][: sum(size + len(tree.tokens) for _, size, tree in parts)].copy()
 
         yield step
 

@@ -32,7 +32,7 @@ def weight(rng, *shape):
 
 
 def meaning(tensor):
-    return reference.logits(tensor, range(LENGTH))
+    return reference.evaluate(tensor, range(LENGTH))
 
 
 def check(output, tolerance, tiling=None):

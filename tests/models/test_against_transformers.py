@@ -1,17 +1,16 @@
 """Every architecture gives the logits of transformers in float32: in NumPy, and on the compiled kernels."""
 
 import os
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from canter.engine import Engine
 from canter.errors import RequestError
 from canter.graph import reference
 from canter.models import open_model, trace
 from canter.models.families.recurrent_gemma import embedding_scale
+from tests.engine.driving import engine_of
 from tests.tiny import CONTEXT, GGUFS, HERE, MODELS, TOKENS, expected_logits, log_softmax, mean_kl
 
 LIMIT = 1e-4
@@ -23,7 +22,7 @@ def in_numpy(opened, tokens, context=CONTEXT):
 
 
 def compiled(opened, tokens, context=CONTEXT):
-    with closing(Engine(trace(opened, context), context=context, threads=1)) as engine:
+    with engine_of(trace(opened, context), context, threads=1) as engine:
         return engine.logits(tokens)
 
 

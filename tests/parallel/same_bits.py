@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from canter.api.loading import lead_ranks
-from canter.engine import pool
-from canter.engine.parallel import ParallelEngine
+from canter.cache import pool
+from canter.engine import EngineSettings
+from canter.parallel.leader import open_split_engine
 from tests.engine.driving import Scripted, engine_of, graph_of, job, random_tokens, run
 from tests.tiny import CONTEXT
 
@@ -20,15 +21,16 @@ def compare(ranks, name, quantize=None, threads="1"):
         logits = alone.logits(prompts[0])
         expected = run(alone, *map(job, prompts))
     drafter = Scripted([prompt + heard.ids for prompt, heard in zip(prompts, expected, strict=True)], rng)
-    options = {"context": CONTEXT, "quantize": quantize or None, "threads": int(threads), "lookahead": drafter}
-    with closing(ParallelEngine(partial(graph_of, name), ranks, **options)) as split:
+    settings = EngineSettings(context=CONTEXT, threads=int(threads))
+    split, shares = open_split_engine(partial(graph_of, name), quantize or None, ranks, settings, drafter)
+    with closing(split):
         for _ in "cold", "cached":
             actual = run(split, *map(job, prompts))
             assert [heard.output for heard in actual] == [heard.output for heard in expected]
         assert actual[0].usage.cached_tokens
         assert split.logits(prompts[0]).tobytes() == logits.tobytes()
     assert drafter.off_first_branch  # so keys were moved
-    assert max(split.rank_weight_bytes) < alone.weight_bytes
+    assert max(shares.weight_bytes) < alone.weight_bytes
 
 
 if __name__ == "__main__":

@@ -164,7 +164,7 @@ def test_a_rank_that_cannot_load_ends_all_with_one_message(tmp_path, files, mess
 @pytest.mark.slow
 def test_a_fault_within_a_step_ends_all_ranks():
     script = (
-        "import canter, canter.devices.ranks as ranks\n"
+        "import canter, canter.parallel.ranks as ranks\n"
         "if ranks.world().rank: ranks.Ranks.gather = lambda *_: 1 / 0\n"
         f"canter.load({str(MODELS['llama'])!r}, tensor_parallel=True).generate('Once')"
     )

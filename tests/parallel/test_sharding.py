@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from canter.graph import reference
+from canter.graph.graph import Graph
 from canter.graph.ops import Attention, Embed, Linear, attention, embed, linear
-from canter.graph.shares import EmbedShare, FromOwner, Gather
 from canter.graph.tensor import in_order
+from canter.parallel.ops import EmbedShare, FromOwner, Gather
+from canter.parallel.program import gathers_of
+from canter.parallel.sharding import Grain, deal
+from canter.parallel.shares import plan_share
 from canter.quant import Weight
 from canter.runtime import Plan
-from canter.runtime.gathers import gathers_of
-from canter.runtime.sharding import Grain, deal
 from tests.engine.driving import EVERY_OP, graph_of
 from tests.marks import slow_but
 from tests.tiny import MODELS, TOKENS
@@ -40,11 +42,11 @@ def run_rank(output):
 
 
 def split(graph, ranks, quantize=None):
-    return [Plan.of(graph, quantize, rank, ranks) for rank in range(ranks)]
+    return [plan_share(graph, quantize, rank, ranks) for rank in range(ranks)]
 
 
 def assert_same_meaning(graph, plans):
-    running = [run_rank(plan.output) for plan in plans]
+    running = [run_rank(plan.graph.outputs["logits"]) for plan in plans]
     results = [next(rank) for rank in running]
     for _ in gathers_of(plans[0]):
         results = [rank.send(results) for rank in running]
@@ -55,7 +57,7 @@ def assert_same_meaning(graph, plans):
 
 
 def ops_of(plan, kind):
-    return [tensor.op for tensor in in_order(plan.output) if isinstance(tensor.op, kind)]
+    return [tensor.op for tensor in plan.graph.tensors if isinstance(tensor.op, kind)]
 
 
 def attending(heads, kv_heads, size=8):
@@ -66,7 +68,7 @@ def attending(heads, kv_heads, size=8):
 
     x = embed(weight(300, 64), 300, 64)
     mixed = attention(*(linear(x, weight(count * size, 64)) for count in (heads, kv_heads, kv_heads)), head_size=size)
-    return linear(mixed, weight(70, mixed.width))
+    return Graph({"logits": linear(mixed, weight(70, mixed.width))})
 
 
 @pytest.mark.parametrize("name", slow_but(MODELS, *EVERY_OP, "gpt2"))

@@ -1,20 +1,19 @@
 """Kernels trust a batch, so each way of pointing them out of bounds must be refused."""
 
-from array import array
 from contextlib import closing
 
 import pytest
 
 from canter.devices.cpu import Device
 from canter.graph.batch import MAX_ROWS, Pages, Segment, Tree
-from canter.graph.state import StateLayout, StateMemory, Units
-from canter.runtime.inputs import Inputs
+from canter.graph.state import StateLayout
+from canter.runtime.batch import Batch
 
 VOCABULARY, CONTEXT, WINDOW, PAGES, SLOTS = 50, 68, 30, 4, 6
 
 
 def pages(first, *ids):
-    return Pages(first, array("i", ids))
+    return Pages(first, ids)
 
 
 WHOLE, RECENT = pages(0, 3, 0, 1), pages(1, 2, 0)
@@ -37,6 +36,7 @@ INVALID = {
     "a window's table missing": {"pages": [WHOLE]},
     "a page past the pool": {"pages": [pages(0, 3, 4, 1), RECENT]},
     "a negative page": {"pages": [WHOLE, pages(1, -1, 0)]},
+    "more pages than the tables have room for": {"pages": [pages(0, *[1] * 20_000), RECENT]},
     "too few slots": {"slots": [0, 1, 2]},
     "no slots": {"slots": []},
     "a slot past the pool": {"slots": [0, 1, 2, 3, 4, 6]},
@@ -46,9 +46,9 @@ INVALID = {
 
 @pytest.fixture
 def inputs():
-    memory = StateMemory((Units(0, PAGES), Units(0, PAGES)), Units(0, SLOTS))
+    layout = StateLayout((None, WINDOW), (64, 64), 64, {})
     with closing(Device(1)) as device:
-        yield Inputs(VOCABULARY, CONTEXT, StateLayout((None, WINDOW), (64, 64), 64, {}), memory, device)
+        yield Batch(layout, [PAGES, PAGES, SLOTS], device, tokens=VOCABULARY, context=CONTEXT, max_rows=MAX_ROWS)
 
 
 @pytest.mark.parametrize("fault", INVALID)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from canter.api.protocol import Chunk, Completion, ModelInfo, ToolCallDelta
-from canter.engine.job import Load, Token, Usage
+from canter.decoding.job import Load, Token, Usage
 from canter.errors import ContextLengthError
 from canter.server import Settings, listen
 from canter.server.process import Server

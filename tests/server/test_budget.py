@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from canter.api.protocol import Chunk
-from canter.engine.job import Token
+from canter.decoding.job import Token
 from canter.server.encoding import Deferred, pieces
 from tests.server.harness import BODIES, Scripted, events, posted, running, say, sent, unread, wait_until
 

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from canter.api.protocol import Chunk, Options
-from canter.engine.job import Token
+from canter.decoding.job import Token
 from canter.server.guesses import Attribution
 from tests.server.harness import CITY, HI, TWO_CALLS, WEATHER, Scripted, events, say, think, tokens
 

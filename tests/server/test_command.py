@@ -64,7 +64,7 @@ def test_there_may_be_several_keys_and_the_log_is_plain_text(tmp_path, flags, va
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             serving = next(line for line in process.stderr if "Serving" in line)
-            assert r"a\nb\x1b[2J" in serving
+            assert "a\ufffdb\ufffd[2J" in serving
             for key, status in {"a key": 200, "b,c": 200, "a": 401, "b": 401, "unused": 401}.items():
                 assert httpx.get(f"{serving.split()[-1]}/v1/models", headers={"x-api-key": key}).status_code == status
             process.terminate()

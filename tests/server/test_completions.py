@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from canter.api.protocol import Chunk, Completion
-from canter.engine.job import Token
+from canter.decoding.job import Token
 from tests.server.harness import events, say, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's view of this route

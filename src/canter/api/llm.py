@@ -15,11 +15,12 @@ from canter.api.planner import Planner
 from canter.api.protocol import Chat, Chunk, Completion, Message, ModelInfo, Request, Tool
 from canter.api.results import Result
 from canter.api.running import Order, Plan, results
-from canter.engine.job import Load
+from canter.decoding.job import Load
 from canter.errors import RequestError
 
 if TYPE_CHECKING:
     from canter.engine import Engine
+    from canter.parallel.leader import Split
 
 
 class ChatKeywords(OptionKeywords, total=False):
@@ -38,21 +39,29 @@ _CHAT_ONLY = ChatKeywords.__optional_keys__ - OptionKeywords.__optional_keys__
 class LLM(Front):
     """Made by `canter.load`. Safe to call from many threads: concurrent calls are batched."""
 
-    def __init__(self, engine: "Engine", planner: Planner, info: ModelInfo) -> None:
+    def __init__(self, engine: "Engine", planner: Planner, info: ModelInfo, split: "Split | None" = None) -> None:
         super().__init__(planner, info)
-        self.engine = engine
-        weakref.finalize(self, engine.close)  # its thread would keep a model that was dropped in memory
+        self.engine, self.split = engine, split
+        weakref.finalize(self, engine.close, wait=False)  # the host would keep a model that was dropped in memory
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[OptionKeywords]) -> Result:
         """Continue text or token ids, with no chat template."""
-        return self.generate_many([prompt], **options)[0]
+        return results([self.prepare(Request(Completion(prompt), options_from(options)))])[0]
 
     def generate_many(self, prompts: Iterable[str | Sequence[int]], **options: Unpack[OptionKeywords]) -> list[Result]:
         """`generate` for each prompt, as one batch. The results are in the prompts' order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise RequestError("prompts must be a list of prompts; generate takes a single one", "prompts")
         checked = options_from(options)
-        return results([self.prepare(Request(Completion(prompt), checked)) for prompt in prompts])
+        plans = []
+        for index, prompt in enumerate(prompts):
+            try:
+                plans.append(self.prepare(Request(Completion(prompt), checked)))
+            except RequestError as error:
+                if error.field not in ("prompt", None):
+                    raise
+                raise type(error)(f"prompts[{index}]: {error}", error.field) from None
+        return results(plans)
 
     def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Unpack[ChatKeywords]
@@ -107,7 +116,7 @@ class LLM(Front):
 
     def plan(self, order: Order) -> Plan:
         pieces, constraint = self.planner.pieces(order), self.planner.constraint(order)
-        return Plan(**vars(order), engine=self.engine, owner=self, pieces=pieces, constraint=constraint)
+        return Plan(order=order, engine=self.engine, owner=self, pieces=pieces, constraint=constraint)
 
     def load(self) -> Load:
         return self.engine.load()

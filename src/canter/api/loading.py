@@ -1,7 +1,6 @@
 """From a model's name to an `LLM`."""
 
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
@@ -18,9 +17,9 @@ from canter.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from canter.api.llm import LLM
-    from canter.decoding.drafter import Drafter
-    from canter.devices.ranks import Ranks
-    from canter.graph.tensor import Tensor
+    from canter.graph.graph import Graph
+    from canter.lookahead.drafter import Drafter
+    from canter.parallel.ranks import Ranks
 
 _MAX_CONTEXT = 1 << 30
 _MAX_THREADS = 1024
@@ -40,6 +39,7 @@ def load(
     jacobi_guesses: int = 3,
     prefix_cache: bool = True,
     cache_memory: int | str | None = None,
+    memory: int | str | None = None,
     chat_template: str | PathLike[str] | None = None,
     tensor_parallel: bool = False,
     progress: bool = False,
@@ -47,7 +47,8 @@ def load(
     """Open a GGUF file, a Hugging Face folder or a hub id, and compile it for this machine.
 
     `quantize` is "q8_0" or "q4_0" for float weights. `lookahead` ("auto", "jacobi" or "off") and `prefix_cache` never
-    change the output. `cache_memory` is bytes or a size such as "4GB". `progress` shows downloads on standard error.
+    change the output. `cache_memory` is bytes or a size such as "4GB", and so is `memory`: all that models may use on
+    the device, in place of what is measured to be free. `progress` shows downloads on standard error.
     `tensor_parallel` splits the model over the ranks of an MPI launch. The call then returns on rank 0 alone: the
     other ranks work for it, and raise `SystemExit` when it exits.
     """
@@ -58,6 +59,7 @@ def load(
     device = _choice("device", device, "cpu", "cuda")
     drafter = _drafter(lookahead, jacobi_window, jacobi_ngram, jacobi_guesses)
     cache_bytes = None if cache_memory is None else _size("cache_memory", cache_memory)
+    device_bytes = None if memory is None else _size("memory", memory)
     template_path = None if chat_template is None else Path(_name("chat_template", chat_template))
     if template_path and not exists(template_path):  # now, and not after a download and a load
         raise RequestError(f"chat_template names a file, and there is no {template_path!s:.300}", "chat_template")
@@ -65,46 +67,51 @@ def load(
     from canter.models import open_model, trace
 
     opened = open_model(_name("model", model), progress=progress)
-    context = context or opened.config.context
     with ThreadPoolExecutor(1, "canter-text") as pool:
         text = pool.submit(open_dialogue, opened.text, template_path)
         # Imported here: `load_tokenizer` needs no compiler, and the tokenizer loads meanwhile.
         from canter.api.llm import LLM
         from canter.api.planner import Planner
-        from canter.engine import Engine
+        from canter.engine import EngineSettings, open_engine
+        from canter.runtime import Plan
 
-        if ranks:
-            from canter.engine.parallel import ParallelEngine
-
-            retrace = partial(_trace, _name("model", model), context)
-            start: Callable[..., Engine] = partial(ParallelEngine, retrace, ranks)
-        else:
-            start = partial(Engine, trace(opened, context))
-        engine = start(
-            context=context,
-            quantize=quantize,
-            threads=threads,
+        settings = EngineSettings(
+            context=context or opened.config.context,
+            context_may_shrink=context is None,
             device=device,
-            lookahead=drafter,
+            threads=threads,
             prefix_cache=prefix_cache,
             cache_memory=cache_bytes,
+            memory=device_bytes,
         )
+        if ranks:
+            from canter.parallel.leader import open_split_engine
+
+            retrace = partial(_trace, _name("model", model), settings.context)
+            engine, split = open_split_engine(retrace, quantize, ranks, settings, drafter)
+        else:
+            plan = Plan.of(trace(opened, settings.context), quantize)
+            if device == "cuda":
+                from canter.engine.agreement import check_agreement
+
+                check_agreement(plan.formats.values())
+            engine, split = open_engine(plan, settings, drafter), None
         try:
             tokenizer, template = text.result()
-            planner = Planner(engine, tokenizer, template, opened.generation)
+            planner = Planner(engine.limits, tokenizer, template, opened.generation)
             info = ModelInfo(
                 name=opened.name,
                 architecture=opened.family.architecture,
                 parameters=opened.parameters().total(),
                 format=opened.main_format(quantize),
                 weight_bytes=engine.weight_bytes,
-                context=engine.context,
-                vocabulary=engine.vocabulary,
+                context=engine.limits.context,
+                vocabulary=engine.limits.vocabulary,
                 chat_template=template.source if template else None,
                 reasons=planner.reasons,
                 fills_in_middle=tokenizer.fill_in_middle is not None,
             )
-            return LLM(engine, planner, info)
+            return LLM(engine, planner, info, split)
         except BaseException:
             engine.close()
             raise
@@ -117,16 +124,16 @@ def load_tokenizer(model: str | PathLike[str]) -> Tokenizer:
 
 def lead_ranks() -> "Ranks":
     """Start MPI. Only rank 0 returns."""
-    from canter.devices.ranks import world
+    from canter.parallel.ranks import world
 
     if (ranks := world()).rank:
-        from canter.engine.parallel import follow
+        from canter.parallel.follower import follow
 
         follow(ranks)
     return ranks
 
 
-def _trace(model: str | Path, context: int) -> "Tensor":
+def _trace(model: str | Path, context: int) -> "Graph":
     from canter.models import open_model, trace
 
     return trace(open_model(model), context)
@@ -137,13 +144,12 @@ def open_dialogue(source: TextSource, template: Path | None) -> tuple[Tokenizer,
     return tokenizer, ChatTemplate.open(source, tokenizer, template)
 
 
-def _drafter(lookahead: str, window: int, ngram: int, guesses: int) -> "Drafter":
-    from canter.decoding.drafter import Drafter
-    from canter.decoding.lookahead import make_drafter
+def _drafter(lookahead: str, window: int, ngram: int, guesses: int) -> "Drafter | None":
+    from canter.lookahead.choosing import make_drafter
 
     name = _choice("lookahead", lookahead, "auto", "jacobi", "off")
     sizes = integer("jacobi_window", window), integer("jacobi_ngram", ngram), integer("jacobi_guesses", guesses)
-    return Drafter() if name == "off" else make_drafter(name, *sizes)
+    return make_drafter(name, *sizes)
 
 
 def _name(field: str, value: str | PathLike[str]) -> str | Path:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from canter.api.protocol import Options
 from canter.checkpoint import GenerationConfig
-from canter.decoding.settings import Sampling
+from canter.decoding.job import Sampling
 from canter.errors import RequestError
 
 DEFAULT_TEMPERATURE = 0.7  # for a model that names none
@@ -94,13 +94,17 @@ def sampling_from(options: Options, defaults: GenerationConfig, vocabulary: int)
         chosen.update(temperature=0.0, top_p=1.0)
     if not 0 < chosen.get("top_k", 0) < vocabulary:  # clients write 0 or -1 for no limit
         chosen["top_k"] = 0
-    return Sampling(
-        seed=secrets.randbits(64) if options.seed is None else integer("seed", options.seed) % 2**64,
-        logit_bias={} if options.logit_bias is None else _logit_bias(options.logit_bias, vocabulary),
-        repetition_window=_window(options.repetition_window),
-        logprobs=None if options.logprobs is None else integer("logprobs", options.logprobs),
-        **chosen,
-    )
+    if options.repetition_window is not None:
+        chosen["repetition_window"] = min(integer("repetition_window", options.repetition_window, -1), 2**62)
+    return Sampling(**chosen)
+
+
+def seed_from(options: Options) -> int:
+    return secrets.randbits(64) if options.seed is None else integer("seed", options.seed) % 2**64
+
+
+def logit_bias_from(options: Options, vocabulary: int) -> dict[int, float]:
+    return {} if options.logit_bias is None else _logit_bias(options.logit_bias, vocabulary)
 
 
 def sample_seed(seed: int, index: int) -> int:
@@ -126,11 +130,6 @@ def salt_from(options: Options) -> bytes:
     if not isinstance(options.cache_salt, str):
         raise RequestError(f"cache_salt must be a string, not {brief(options.cache_salt)}", "cache_salt")
     return hashlib.sha256(options.cache_salt.encode(errors="surrogatepass")).digest()
-
-
-def _window(value: object) -> int | None:
-    window = -1 if value is None else integer("repetition_window", value, -1)
-    return None if window == -1 else window
 
 
 def _number(field: str, value: Any, low: float, high: float) -> float:

@@ -1,36 +1,40 @@
 """From a request to an order: checked, rendered and tokenized."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, cast
 
 from canter.api.chat import ChatFormat
-from canter.api.options import MAX_SAMPLES, integer, salt_from, sampling_from, stops_from, token_ids
+from canter.api.options import (
+    MAX_SAMPLES,
+    integer,
+    logit_bias_from,
+    salt_from,
+    sampling_from,
+    seed_from,
+    stops_from,
+    token_ids,
+)
 from canter.api.protocol import Chat, Completion, Options, Request
 from canter.api.running import Order
 from canter.checkpoint import GenerationConfig
 from canter.decoding.budget import ReasoningBudget
+from canter.decoding.constraints import Constraint
 from canter.decoding.grammar.compiler import Grammars
-from canter.decoding.settings import Constraint
-from canter.engine.job import Listener
+from canter.decoding.job import Job
+from canter.decoding.limits import Limits
 from canter.errors import CanterError, ContextLengthError, RequestError
 from canter.text.answer import AnswerFormat
 from canter.text.pieces import Pieces
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from canter.engine import Engine
-    from canter.engine.limits import Limits
-
 
 class Planner:
     """Safe to call from many threads."""
 
     def __init__(
-        self, limits: "Engine | Limits", tokenizer: Tokenizer, template: ChatTemplate | None, defaults: GenerationConfig
+        self, limits: Limits, tokenizer: Tokenizer, template: ChatTemplate | None, defaults: GenerationConfig
     ) -> None:
         self.tokenizer = tokenizer
         self._limits = limits
@@ -58,37 +62,37 @@ class Planner:
         budget = options.reasoning_budget
         budget = None if budget is None else integer("reasoning_budget", budget, 0)
         sampling = sampling_from(options, self._defaults, self._limits.vocabulary)
+        seed, logit_bias = seed_from(options), logit_bias_from(options, self._limits.vocabulary)
+        logprobs = None if options.logprobs is None else integer("logprobs", options.logprobs)
         stops, constraint = stops_from(options), _constraint_option(options)
         score_prompt = isinstance(given, Completion) and given.score_prompt
-        if score_prompt and sampling.logprobs is None:
-            sampling = replace(sampling, logprobs=0)
 
         prompt, answer_format = self.render(given, self._limits.context)
         answer_format = replace(answer_format, stops=stops, constrained=constraint is not None)
-        order = Order(
+        job = Job(
             prompt=prompt,
-            sampling=sampling,
-            answer_format=answer_format,
-            rule=(constraint, getattr(options, constraint) if constraint else None),
-            reasoning_budget=budget,
             max_tokens=max_tokens,
             # A grammar that is complete allows nothing but an end token, so there it cannot be ignored.
             end_tokens=frozenset() if options.ignore_eos and not answer_format.needs_grammar else self._end_tokens,
+            sampling=sampling,
+            seed=seed,
+            logit_bias=logit_bias,
+            logprobs=logprobs or 0 if score_prompt else logprobs,
             score_prompt=score_prompt,
-            n=n,
             salt=salt_from(options),
             group=request.group,
         )
-        self._limits.check(order.job(0, cast(Listener, None)))  # a check calls no listener
-        return order
+        self._limits.check(job)
+        rule = constraint, getattr(options, constraint) if constraint else None
+        return Order(job=job, n=n, answer_format=answer_format, rule=rule, reasoning_budget=budget)
 
-    def constraint(self, order: Order) -> Callable[[], Constraint] | None:
-        """A maker of each sample's constraint, if the order needs one. Compiling a new grammar may take seconds."""
+    def constraint(self, order: Order) -> Constraint | None:
+        """The start of each sample's constraint, if the order needs one. Compiling a new grammar may take seconds."""
         answer_format, budget = order.answer_format, order.reasoning_budget
         start = self._grammars.compile(answer_format, *order.rule) if answer_format.needs_grammar else None
         if budget is not None and answer_format.reasoning:
             start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
-        return start.copy if start else None
+        return start
 
     def pieces(self, order: Order) -> Pieces:
         return self._pieces.showing(order.answer_format.stops)

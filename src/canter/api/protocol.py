@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
-from canter.engine.job import Load, Token, Usage
+from canter.decoding.job import Load, Token, Usage
 
 Message: TypeAlias = Mapping[str, Any]  # OpenAI's chat shape, with `reasoning_content`
 Tool: TypeAlias = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters", "strict"}}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from canter.api.protocol import Chunk, FinishReason, ToolCallDelta
-from canter.engine.job import Usage
+from canter.decoding.job import Usage
 
 
 @dataclass(frozen=True)

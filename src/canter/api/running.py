@@ -1,9 +1,9 @@
-"""Running checked requests: the engine's thread posts chunks, and the caller's thread or event loop collects them."""
+"""Running checked requests: the host's thread posts chunks, and the caller's thread or event loop collects them."""
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections import abc, deque
+from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from canter.api.options import sample_seed
 from canter.api.protocol import Chunk, FinishReason, ToolCallDelta
 from canter.api.results import Result, merge
-from canter.decoding.settings import Constraint, Sampling
-from canter.engine.job import Ending, Job, Listener, Token, Usage
+from canter.decoding.constraints import Constraint
+from canter.decoding.job import Ending, Job, Token, Usage
+from canter.decoding.sequence import Sequence
 from canter.errors import CanterError
 from canter.text.answer import AnswerFormat, AnswerParser
 from canter.text.pieces import Pieces
@@ -32,41 +33,26 @@ _UNSTREAMED_TOKENS = 256  # even an answer that does not stream is handed over i
 class Order:
     """A checked request with nothing left to chance. It is plain data, and any process gives it the same answer."""
 
-    prompt: Sequence[int]
-    sampling: Sampling
+    job: Job
+    n: int  # samples of it
     answer_format: AnswerFormat
     rule: tuple[str | None, Any]  # the name and value of the option, if any, that constrains the text
     reasoning_budget: int | None
-    max_tokens: int | None
-    end_tokens: frozenset[int]
-    score_prompt: bool
-    n: int
-    salt: bytes
-    group: str | None
-
-    def job(self, sample: int, listener: Listener, constraint: Constraint | None = None) -> Job:
-        sampling = replace(self.sampling, seed=sample_seed(self.sampling.seed, sample))
-        return Job(
-            prompt=self.prompt,
-            listener=listener,
-            sampling=sampling,
-            max_tokens=self.max_tokens,
-            end_tokens=self.end_tokens,
-            constraint=constraint,
-            score_prompt=self.score_prompt,
-            salt=self.salt,
-            group=self.group,
-        )
 
 
 @dataclass(frozen=True)
-class Plan(Order):
+class Plan:
     """An order that is ready to run here, any number of times. It is the protocol's `Prepared`."""
 
+    order: Order
     engine: "Engine"
     owner: object  # the engine stays open for as long as this lives
     pieces: Pieces
-    constraint: Callable[[], Constraint] | None
+    constraint: Constraint | None
+
+    @property
+    def prompt(self) -> abc.Sequence[int]:
+        return self.order.job.prompt
 
     async def chunks(self, *, stream: bool = True, paced: bool = False) -> AsyncGenerator[Chunk, None]:
         with _running([self], stream) as mailbox:
@@ -81,7 +67,7 @@ class Plan(Order):
                 yield from mailbox.receive()
 
 
-def results(plans: Sequence[Plan]) -> list[Result]:
+def results(plans: abc.Sequence[Plan]) -> list[Result]:
     """Every sample of the plans in order, run as one batch."""
     if not plans:
         return []
@@ -90,26 +76,26 @@ def results(plans: Sequence[Plan]) -> list[Result]:
         while mailbox.unfinished:
             for chunk in mailbox.receive():
                 chunks.setdefault(chunk.index, []).append(chunk)
-    asked = [plan.sampling.logprobs is not None for plan in plans for _ in range(plan.n)]
+    asked = [plan.order.job.logprobs is not None for plan in plans for _ in range(plan.order.n)]
     return [Result.of(merge(chunks[index]), logprobs=logprobs) for index, logprobs in enumerate(asked)]
 
 
 @contextmanager
-def _running(plans: Sequence[Plan], stream: bool) -> Iterator["Mailbox"]:
-    """However the caller leaves, the jobs that are left are cancelled."""
-    samples = [(plan, sample) for plan in plans for sample in range(plan.n)]
-    mailbox = Mailbox(len(samples))
-    jobs = [
-        plan.job(sample, _Listener(index, plan, mailbox, stream), plan.constraint() if plan.constraint else None)
-        for index, (plan, sample) in enumerate(samples)
-    ]
-    engine = plans[0].engine
+def _running(plans: abc.Sequence[Plan], stream: bool) -> Iterator["Mailbox"]:
+    """However the caller leaves, the sequences that are left are cancelled."""
+    engine, mailbox = plans[0].engine, Mailbox(sum(plan.order.n for plan in plans))
+    sequences: list[Sequence] = []
+    for plan in plans:
+        for sample in range(plan.order.n):
+            job = replace(plan.order.job, seed=sample_seed(plan.order.job.seed, sample))
+            listener = _Listener(len(sequences), plan, mailbox, stream)
+            sequences.append(Sequence(job, listener, engine.limits, plan.constraint))
     try:
-        engine.submit(jobs)
+        engine.submit(sequences)
         yield mailbox
     finally:
         for index in mailbox.unfinished:
-            engine.cancel(jobs[index])
+            engine.cancel(sequences[index])
 
 
 class _Waiter:
@@ -188,15 +174,15 @@ class Mailbox:
 
 
 class _Listener:
-    """Reads one sample's tokens on the engine's thread, since a stop string must end the job at its own token."""
+    """Reads one sample's tokens on the host's thread, since a stop string must end the job at its own token."""
 
     def __init__(self, index: int, plan: Plan, mailbox: Mailbox, stream: bool) -> None:
         self._index = index
         self._mailbox = mailbox
         self._stream = stream
-        self._answer = AnswerParser(plan.pieces, plan.answer_format)
+        self._answer = AnswerParser(plan.pieces, plan.order.answer_format)
         self._tokens: list[Token] = []
-        self._prompt_tokens: Sequence[Token] = ()
+        self._prompt_tokens: abc.Sequence[Token] = ()
 
     def scored(self, tokens: list[Token]) -> None:
         self._prompt_tokens = tokens

@@ -30,7 +30,6 @@ def bench(
     """Time prefill and decode on random tokens, with lookahead off."""
     import psutil
 
-    from canter.engine.parallel import ParallelEngine
     from canter.runtime import copy_bandwidth, read_bandwidth
 
     start = time.perf_counter()
@@ -66,9 +65,9 @@ def bench(
             "weight_bytes": llm.info.weight_bytes,
             "resident_bytes": psutil.Process().memory_info().rss,
         }
-        if isinstance(engine := llm.engine, ParallelEngine):
-            facts["rank_weight_bytes"] = engine.rank_weight_bytes
-            facts["exchanges"], facts["gathered_bytes"] = len(engine.gathered_bytes), sum(engine.gathered_bytes)
+        if split := llm.split:
+            facts["rank_weight_bytes"] = split.weight_bytes
+            facts["exchanges"], facts["gathered_bytes"] = len(split.gathered_bytes), sum(split.gathered_bytes)
     on_gpu = facts["target"] == "cuda"
     facts["bandwidth_bytes_per_second"] = copy_bandwidth() if on_gpu else read_bandwidth(facts["threads"])
     if as_json:

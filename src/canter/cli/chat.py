@@ -13,7 +13,7 @@ from canter.errors import ContextLengthError
 
 if TYPE_CHECKING:
     from canter.api.llm import LLM
-    from canter.engine.job import Token
+    from canter.decoding.job import Token
 
 HELP = """\
 Enter      send                 /clear  start again

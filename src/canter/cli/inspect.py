@@ -49,12 +49,12 @@ def _facts(model: str, quantize: str | None, context: int | None) -> dict[str, A
     from canter.compiler import host_target
     from canter.devices.machine import available_memory, usable_cores
     from canter.models import open_model, trace
-    from canter.runtime import footprint
+    from canter.runtime import Plan
 
     opened = open_model(model, progress=sys.stderr.isatty())
     config, formats = opened.config, opened.parameters()
     context = context or config.context
-    needs, available = footprint(trace(opened, context), quantize), available_memory()
+    needs, available = Plan.of(trace(opened, context), quantize).footprint, available_memory()
     target = template = reason = None
     try:
         _, template = open_dialogue(opened.text, None)

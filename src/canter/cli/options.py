@@ -49,6 +49,9 @@ class LoadFlags:
         bool | None, Option("--prefix-cache/--no-prefix-cache", help="Reuse earlier prompts. Never changes the output.")
     ] = None
     cache_memory: Annotated[str | None, Option(metavar="SIZE", help="A cap on KV and recurrent state, as 4GB.")] = None
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="All that models may use, in place of what is measured to be free.")
+    ] = None
     chat_template: Annotated[Path | None, Option(metavar="FILE", help="Replaces the model's own template.")] = None
     tensor_parallel: Annotated[
         bool | None, Option("--tensor-parallel", help="Split the model over the ranks that mpiexec starts.")

@@ -14,7 +14,7 @@ from canter.errors import RequestError
 
 if TYPE_CHECKING:
     from canter.api.llm import LLM
-    from canter.engine.job import Token
+    from canter.decoding.job import Token
 
 
 def run(

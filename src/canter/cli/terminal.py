@@ -14,7 +14,7 @@ from canter.errors import RequestError
 if TYPE_CHECKING:
     from canter.api.llm import LLM
     from canter.api.protocol import Chunk
-    from canter.engine.job import Token
+    from canter.decoding.job import Token
 
 # A model, or the text it was given, could otherwise move the cursor or write to the clipboard.
 _CONTROLS = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"} | {0x0D: ""}

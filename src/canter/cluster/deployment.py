@@ -17,11 +17,9 @@ from ray.serve.handle import DeploymentHandle
 import canter
 from canter.api.llm import LLM
 from canter.cluster.replica import Commands, Description, Replica, Report
-from canter.cluster.shares import cache_each, cores_each, on_gpu, threads_each
+from canter.cluster.shares import cores_each, on_gpu, threads_each
 from canter.devices.machine import usable_cores
 from canter.errors import CanterError, ResourceError
-from canter.models import open_model, trace
-from canter.runtime import footprint
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -105,15 +103,8 @@ def _load(model: str, options: Mapping[str, Any], cores: float) -> LLM:
     [host] = [node["Resources"] for node in ray.nodes() if node["NodeID"] == here]
     fraction = cores / host["CPU"]
     shares = {"threads": threads_each(usable_cores(), fraction)}
-    if "cache_memory" not in options and not on_gpu(options):
-        opened = open_model(model)
-        weights = footprint(trace(opened, opened.config.context), options.get("quantize")).weight_bytes
-        shares["cache_memory"] = cache_each(host["memory"], fraction, weights)
-        if shares["cache_memory"] <= 0:
-            raise ResourceError(
-                f"the weights need {weights / 1e9:.1f} GB, and each replica has "
-                f"{host['memory'] * fraction / 1e9:.1f} GB: try fewer replicas"
-            )
+    if not on_gpu(options):
+        shares["memory"] = int(host["memory"] * fraction)
     llm = canter.load(model, **{**shares, **options})
     llm.warm_up()
     return llm

@@ -15,7 +15,7 @@ from canter.cluster.link import Link, Remote
 from canter.cluster.replay import Transcript
 from canter.cluster.replica import Description
 from canter.cluster.routing import Router
-from canter.engine.job import Load
+from canter.decoding.job import Load
 from canter.errors import CanterError, ResourceError
 
 _ATTEMPTS = 3  # a request that kills its replica must not go on to kill them all for ever
@@ -44,9 +44,9 @@ class Fleet:
         self.info, self.limits = smallest.info, smallest.limits
 
     def prepare(self, order: Order) -> "Dispatch":
-        room = self.limits.context - len(order.prompt)  # or a replica with more memory would go further
-        max_tokens = room if order.max_tokens is None else min(order.max_tokens, room)
-        return Dispatch(self, replace(order, max_tokens=max_tokens))
+        room = self.limits.context - len(order.job.prompt)  # or a replica with more memory would go further
+        max_tokens = room if order.job.max_tokens is None else min(order.job.max_tokens, room)
+        return Dispatch(self, replace(order, job=replace(order.job, max_tokens=max_tokens)))
 
     def start(self, order: Order, pickled: bytes, stream: bool, mailbox: Mailbox) -> Future[None]:
         return self._spawn(self._answer(order, pickled, stream, mailbox.post))
@@ -95,7 +95,7 @@ class Fleet:
             for _ in range(_ATTEMPTS):
                 await self._until(lambda: any(link.up for link in self._links))
                 loads = {link.index: link.samples for link in self._links if link.up}
-                chosen = self._links[self._router.route(order.prompt, loads, order.salt)]
+                chosen = self._links[self._router.route(order.job.prompt, loads, order.job.salt)]
                 with chosen.running(pickled, stream, order.n) as inbox:
                     while item := await inbox.get():
                         if isinstance(item, Exception):
@@ -118,7 +118,7 @@ class Dispatch:
     """The protocol's `Prepared`."""
 
     def __init__(self, fleet: Fleet, order: Order) -> None:
-        self.prompt = order.prompt
+        self.prompt = order.job.prompt
         self._fleet = fleet
         self._order = order
         self._pickled = pickle.dumps(order)  # here, where a long prompt holds up no other request

@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 from canter.api.logs import plain_text
 from canter.api.protocol import Chunk
 from canter.cluster.replica import HEARTBEAT_SECONDS, Commands, Description, Report
-from canter.engine.job import Load
+from canter.decoding.job import Load
 from canter.errors import CanterError, ResourceError
 
 logger = logging.getLogger("canter.cluster")

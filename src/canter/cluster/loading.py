@@ -14,7 +14,7 @@ from canter.api.protocol import Request
 from canter.cluster import hosts
 from canter.cluster.fleet import Dispatch, Fleet
 from canter.cluster.shares import on_gpu
-from canter.engine.job import Load
+from canter.decoding.job import Load
 from canter.errors import UnsupportedError
 from canter.models import open_model
 

@@ -12,8 +12,8 @@ from canter.api.lanes import GrammarLanes, Lane
 from canter.api.llm import LLM
 from canter.api.protocol import Chunk, ModelInfo
 from canter.api.running import Order
-from canter.engine.job import Load
-from canter.engine.limits import Limits
+from canter.decoding.job import Load
+from canter.decoding.limits import Limits
 from canter.errors import CanterError
 
 HEARTBEAT_SECONDS = 1.0

@@ -22,8 +22,3 @@ def cores_each(hosts: Sequence[float], replicas: int) -> float:
 def threads_each(cores: int, fraction: float) -> int:
     """`fraction` is a replica's part of its host. Ray may count logical cores, and `cores` are physical."""
     return max(math.floor(round(cores * fraction, 6)), 1)
-
-
-def cache_each(memory: float, fraction: float, weight_bytes: int) -> int:
-    """As in one process, two thirds of what the weights leave. It is negative if they do not fit."""
-    return (int(memory * fraction) - weight_bytes) * 2 // 3

@@ -1,1 +1,1 @@
-"""From logits to tokens: logit processors, grammars, sampling, and the drafters that guess ahead."""
+"""A sequence, and what decides its next token: the sampler, and constraints such as grammars."""

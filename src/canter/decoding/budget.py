@@ -1,12 +1,11 @@
 """Closing a model's reasoning once it has taken its share of tokens."""
 
 import codecs
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from canter.decoding.constraints import Constraint, allows
 from canter.decoding.grammar.vocabulary import Vocabulary
-from canter.decoding.settings import Constraint
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat
 from canter.text.reasoning import Reasoning
@@ -73,25 +72,19 @@ class ReasoningBudget:
     ) -> "ReasoningBudget":
         tags, tools = answer_format.reasoning, answer_format.tools
         assert tags is not None
-        rule = _Rule(tokens, tags, [tools.format.opener] if tools and tools.functions else [], vocabulary)
+        rule = _Rule(tokens, tags, list(tools.format.openers) if tools and tools.functions else [], vocabulary)
         return ReasoningBudget(rule, _Progress(opening=not tags.begun, reasoning=tags.begun), inner)
 
     def copy(self) -> "ReasoningBudget":
         return ReasoningBudget(self._rule, self._progress, self._inner.copy() if self._inner else None)
 
-    def write_mask(self, address: int, size: int) -> None:
-        if self._inner:
-            self._inner.write_mask(address, size)
-        else:
-            ctypes.memset(address, 0xFF, size)
+    def mask(self) -> bytes | None:
+        mask = self._inner.mask() if self._inner else None
         if not self._spent():
-            return
-        mask = (ctypes.c_uint8 * size).from_address(address)
+            return mask
         wanted = self._finishing_a_character() or (self._closing()[:1] if self._can_close() else [])
-        if allowed := [token for token in wanted if mask[token // 8] >> token % 8 & 1]:
-            ctypes.memset(address, 0, size)
-            for token in allowed:
-                mask[token // 8] |= 1 << token % 8
+        allowed = sum(1 << token for token in wanted if allows(mask, token))
+        return allowed.to_bytes(-(-allowed.bit_length() // 8), "little") or mask
 
     def advance(self, token: int) -> None:
         if self._inner:
@@ -99,7 +92,7 @@ class ReasoningBudget:
         if self._progress.opening or self._progress.reasoning:
             self._progress = self._progress.after(token, self._rule)
 
-    def forced(self) -> list[int]:
+    def forced(self) -> Sequence[int]:
         if self._spent() and not self._progress.undecoded:
             return self._closing()
         return self._inner.forced() if self._inner else []

@@ -20,6 +20,7 @@ from canter.devices import cpu
 from canter.devices.device import Launch
 from canter.devices.driver import Driver
 from canter.devices.memory import Buffer, bytes_at
+from canter.devices.team import Team
 from canter.errors import CanterError, UnsupportedError
 
 ALL_SCRATCH_BYTES = 8 * SCRATCH_BYTES  # for what does not fit shared memory; a kernel gets the blocks that this serves
@@ -48,23 +49,20 @@ class _Function(NamedTuple):
 class Device:
     """See `devices.device.Device`. The CPU's `threads` only pack the weights."""
 
-    def __init__(self, threads: int | None = None) -> None:
-        self.target = CUDA
+    def __init__(self, threads: int | None = None, team: Team | None = None) -> None:
+        self.target, self.commits_reservations = CUDA, True
         with ExitStack() as self._cleanup:
             self._driver = self._cleanup.enter_context(closing(Driver()))
-            self._host = self._cleanup.enter_context(closing(cpu.Device(threads)))
+            self._cpu = self._cleanup.enter_context(closing(cpu.Device(threads, team=team)))
             self._scratch = self._take(ALL_SCRATCH_BYTES)
             self._cleanup = self._cleanup.pop_all()
-        self.threads, self.workers = self._host.threads, self._driver.attribute("MULTIPROCESSOR_COUNT")
+        self.threads, self.workers = self._cpu.threads, self._driver.attribute("MULTIPROCESSOR_COUNT")
         self.name = f"{self._driver.name}, CUDA {self._driver.version // 1000}.{self._driver.version % 1000 // 10}"
         self._functions: dict[Kernel, _Function] = {}
         self._loans = self._loans_size = self._lent = 0
 
     def available_memory(self) -> int:
         return int(self._driver("cuMemGetInfo")[0])
-
-    def affordable(self, budget: int, pools: int) -> int:
-        return budget // max(pools, 1)  # each pool takes its memory at once
 
     def allocate(self, size: int) -> int:
         address = self._take(size)
@@ -75,7 +73,7 @@ class Device:
         return _Memory(self.allocate(size))
 
     def share(self, size: int) -> _Pinned:
-        """With unified addressing, kernels find pinned memory at the host's own address."""
+        """With unified addressing, kernels find pinned memory at the CPU's own address."""
         address = int(self._driver("cuMemHostAlloc", size, self._driver.api.CU_MEMHOSTALLOC_DEVICEMAP))
         self._at_close("cuMemFreeHost", address)
         pinned = _Pinned(address, bytes_at(address, size))
@@ -106,7 +104,7 @@ class Device:
         self._upload(address, buffer.address, size)
 
     def prepare(self, launch: Launch) -> None:
-        self._host.run(launch)
+        self._cpu.run(launch)
 
     def bind(self, launches: Sequence[Launch], clocks: int = 0) -> Callable[[], None]:
         if clocks:

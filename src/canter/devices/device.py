@@ -46,19 +46,17 @@ class SharedMemory(Memory, Protocol):
 
 
 class Device(Protocol):
-    """One thread at a time may use it."""
+    """One model's hold on a CPU or GPU: its code and memory there. One thread at a time may use it."""
 
     target: Target
     threads: int  # of the CPU
+    commits_reservations: bool  # what `reserve` gives counts as used before it is touched
 
     @property
     def workers(self) -> int:
         """How many items it works on at once."""
 
     def available_memory(self) -> int: ...
-
-    def affordable(self, budget: int, pools: int) -> int:
-        """The size to `reserve` for each of several pools, so that filling any one takes at most `budget` in all."""
 
     def allocate(self, size: int) -> int:
         """The address of zeroed bytes that last as long as the device, aligned to 64."""
@@ -74,13 +72,13 @@ class Device(Protocol):
         """The result may change with the next run."""
 
     def lend(self, address: int, size: int) -> int:
-        """Where the kernels of the next run find some of the host's bytes, which must stay as they are until then."""
+        """Where the kernels of the next run find some of Python's bytes, which must stay as they are until then."""
 
     def staging(self, address: int, size: int) -> AbstractContextManager[int]:
-        """Zeroed memory of the host, for `prepare` to fill. Afterwards its contents are at `address`."""
+        """Zeroed memory of the CPU, for `prepare` to fill. Afterwards its contents are at `address`."""
 
     def prepare(self, launch: Launch) -> None:
-        """Run a kernel on the CPU, in the host's memory."""
+        """Run a kernel on the CPU, in its memory."""
 
     def bind(self, launches: Sequence[Launch], clocks: int = 0) -> Callable[[], None]:
         """A function that runs the launches in order, and waits for them. The caller keeps their memory alive."""

@@ -15,7 +15,7 @@ _MEM_RESET, _PAGE_READWRITE = 0x80000, 4  # Windows' VirtualAlloc
 
 
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    """A view of the host's memory, which does not keep it alive."""
+    """A view of the CPU's memory, which does not keep it alive."""
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 

@@ -12,7 +12,7 @@ from canter.compiler.language import *
 
 # The words of a team's shared memory. Those that different threads write are two cache lines apart.
 SPACING = 16
-GATE, STAGES, STAGE_COUNT, FIRST_ITEM, CLOCKS, YIELD = range(6)
+GATE, STAGES, STAGE_COUNT, FIRST_ITEM, CLOCKS, YIELD, WORKERS = range(7)
 DONE = SPACING
 CLAIMS = 2 * SPACING
 # The gate counts the helpers inside a step, below the count of openings and closings: odd while a step is open.
@@ -21,7 +21,7 @@ SPINS = 1024  # between offers of the core to other threads: some tens of micros
 READ_AHEAD = 1 << 15  # bytes of each stream of a coming stage that a waiting worker may fetch: a part of any L2 cache
 
 
-class Stage(NamedTuple):
+class Task(NamedTuple):
     """A launch, as workers see it."""
 
     function: int
@@ -39,7 +39,7 @@ def lead(team: Ptr[i64], workers: Value, scratch: Ptr[u8], stages: Value, count:
 
     If `clocks` is an address, it gets [worker, stage, (when its work began, when that ended)].
     """
-    team[CLOCKS] = clocks
+    team[CLOCKS], team[WORKERS] = clocks, workers
     team[STAGES], team[STAGE_COUNT], team[FIRST_ITEM] = stages, count, team[DONE]
     (team + GATE).atomic_add(PHASE)
     _run_stages(team, full(0, i64), workers, scratch)
@@ -50,8 +50,8 @@ def lead(team: Ptr[i64], workers: Value, scratch: Ptr[u8], stages: Value, count:
 
 
 @kernel
-def assist(team: Ptr[i64], workers: Value, scratch: Ptr[u8], worker: Value, patience: Value) -> None:
-    """Join each step that opens, and return after `patience` spins without one."""
+def assist(team: Ptr[i64], scratch: Ptr[u8], worker: Value, patience: Value) -> None:
+    """Join each step that opens with a place for this worker, and return after `patience` spins without one."""
     joined, spins = Var(0), Var(0)
     with repeat_while(lambda: spins.value < patience):
         _spin(team, spins)
@@ -59,13 +59,15 @@ def assist(team: Ptr[i64], workers: Value, scratch: Ptr[u8], worker: Value, pati
         phase = gate // PHASE
         newly_open = (phase % 2 == 1) & (phase != joined.value)
         with when(newly_open), when((team + GATE).atomic_replace(gate, gate + 1)):
-            _run_stages(team, worker, workers, scratch)
+            with when(worker < team[WORKERS]):
+                _run_stages(team, worker, team[WORKERS], scratch)
+                spins.value = 0
             (team + GATE).atomic_add(-1)
-            joined.value, spins.value = phase, 0
+            joined.value = phase
 
 
 def _run_stages(team: Ptr[i64], worker: Value, workers: Value, scratch: Ptr[u8]) -> None:
-    stages, done = Table(pointer(team[STAGES], i64), Stage), team + DONE
+    stages, done = Table(pointer(team[STAGES], i64), Task), team + DONE
     issued = Var(team[FIRST_ITEM])
     fetching, fetched = Var(0), Var(0)
     count = team[STAGE_COUNT]
@@ -120,7 +122,7 @@ def _run_share(
         (team + DONE).atomic_add(finished.value)
 
 
-def _wait(team: Ptr[i64], last: Value, stage: Stage, weights: Ptr[u8], fetched: Var) -> None:
+def _wait(team: Ptr[i64], last: Value, stage: Task, weights: Ptr[u8], fetched: Var) -> None:
     """Decoding is bound by memory, so a worker with nothing to compute still has something to read."""
     spins = Var(0)
     with repeat_while(lambda: (team + DONE).atomic_load() < last):

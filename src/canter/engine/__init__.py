@@ -1,5 +1,6 @@
-"""The step loop: it schedules sequences, keeps their state in one cache, and reports their tokens."""
+"""The step loop: it schedules sequences over a runner, and reports their tokens."""
 
 from canter.engine.engine import Engine
+from canter.engine.opening import EngineSettings, open_engine
 
-__all__ = ["Engine"]
+__all__ = ["Engine", "EngineSettings", "open_engine"]

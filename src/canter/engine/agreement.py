@@ -8,23 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.compiler.cache import cache_folder, symbol_of
-from canter.decoding.settings import Sampling
+from canter.decoding.job import Collector, Job
+from canter.decoding.sequence import Sequence
 from canter.devices import cuda
-from canter.engine.engine import Engine, Waiter
-from canter.engine.job import Job, Token
+from canter.engine.opening import EngineSettings, open_engine
 from canter.errors import UnsupportedError
 from canter.graph import ops
+from canter.graph.graph import Graph
 from canter.graph.tensor import Tensor
-from canter.kernels.logits import apply_bias
+from canter.kernels.logits import Sampling, apply_bias
 from canter.quant import Format, Weight
+from canter.runtime import Plan
 
 LENGTH, VOCABULARY = 140, 256  # more than a chunk of attention; the width of `_every_op`
 TOLERANCE = 1e-3  # of a column's largest value; the devices differ only in the order of their sums
-_SAMPLING = Sampling(0.9, top_k=50, top_p=0.9, logit_bias={3: 1.0}, frequency_penalty=0.5, logprobs=2)
+_SAMPLING = Sampling(temperature=0.9, top_k=50, top_p=0.9, frequency_penalty=0.5)
 
 
-def check_agreement(gpu: cuda.Device, formats: Iterable[Format]) -> None:
+def check_agreement(formats: Iterable[Format]) -> None:
     """A pass is remembered beside the code, for this GPU, driver and version of the kernels."""
+    with closing(cuda.Device(1)) as gpu:  # which keeps the driver's context for all the checks
+        _check(gpu, formats)
+
+
+def _check(gpu: cuda.Device, formats: Iterable[Format]) -> None:
     for format in [None, *dict.fromkeys(formats)]:
         identity = repr((gpu.name, symbol_of(apply_bias(), gpu.target), format))
         stamp = cache_folder() / f"agreed_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
@@ -32,7 +39,7 @@ def check_agreement(gpu: cuda.Device, formats: Iterable[Format]) -> None:
             if stamp.exists():
                 continue
         graph, answer = (_product(format), 0) if format else (_every_op(), 6)
-        (expected, tokens), (actual, own_tokens) = (_run(graph, answer, on_gpu) for on_gpu in (False, True))
+        (expected, tokens), (actual, own_tokens) = (_run(graph, answer, device) for device in ("cpu", "cuda"))
         if tokens != own_tokens or not (abs(actual - expected) <= TOLERANCE * abs(expected).max(axis=0)).all():
             what = f"{format} weights" if format else "a small model"
             raise UnsupportedError(f"the GPU ({gpu.name}) disagrees with the CPU on {what}, so Canter will not use it")
@@ -66,23 +73,11 @@ def _every_op() -> Tensor:
     )
 
 
-def _run(graph: Tensor, answer: int, on_gpu: bool) -> tuple[NDArray[np.float32], list[int]]:
-    """The graph's rows for each token, and an answer of so many tokens sampled from them."""
-    device, listener = cuda.Device(1) if on_gpu else "cpu", _Collector()
-    with closing(
-        Engine(ops.wanted(graph), context=LENGTH, threads=1, device=device, lookahead="off", cache_memory=1 << 22)
-    ) as engine:
-        if answer:
-            engine.submit([Job([1, 2, 3], listener, _SAMPLING, answer)])
-            listener.result()
-        return engine.logits(range(LENGTH)), listener.tokens
-
-
-class _Collector(Waiter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens: list[int] = []
-
-    def accept(self, token: Token) -> bool:
-        self.tokens.append(token.id)
-        return True
+def _run(logits: Tensor, answer: int, device: str) -> tuple[NDArray[np.float32], list[int]]:
+    """The rows of `logits` for each token, and an answer of so many tokens sampled from them."""
+    plan, collector = Plan.of(Graph({"logits": ops.wanted(logits)})), Collector()
+    settings = EngineSettings(context=LENGTH, device=device, threads=1, cache_memory=1 << 22)
+    with closing(open_engine(plan, settings)) as engine:
+        job = Job([1, 2, 3], max_tokens=answer, sampling=_SAMPLING, logit_bias={3: 1.0}, logprobs=2)
+        engine.submit([Sequence(job, collector, engine.limits)])
+        return engine.logits(range(LENGTH)), collector.result()

@@ -1,166 +1,223 @@
 """One step: pack a batch, run it in one native call, and hand out its tokens."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from canter.decoding.drafter import Drafter
+from canter.cache import Cache
+from canter.decoding.constraints import Guesses
+from canter.decoding.job import Ending, Token
 from canter.decoding.sampler import Sampler
-from canter.devices.device import Device
-from canter.engine.cache import Cache
-from canter.engine.job import Ending, Token
+from canter.decoding.sequence import Sequence
+from canter.engine.masking import Masking
 from canter.engine.scheduler import Scheduler
-from canter.engine.sequence import Sequence
-from canter.errors import ModelError, RequestError
-from canter.graph.batch import MAX_ROWS, Segment, Tree
-from canter.kernels.sampling import ALL_BANNED, NOT_FINITE, Choice
-from canter.runtime import Program
-from canter.runtime.recorder import Recorder
+from canter.errors import ModelError, RequestError, ResourceError
+from canter.graph.batch import MAX_ROWS, Segment
+from canter.kernels.sampling import NOT_FINITE, Choice
+from canter.lookahead.drafter import Drafter
+from canter.runtime import Runner
 
-_NO_GUESSES = Tree()
+logger = logging.getLogger(__name__)
+
+_NO_GUESSES = Guesses()
 
 
 class _Part(NamedTuple):
+    """One sequence's part of a step."""
+
     sequence: Sequence
     segment: Segment
+    guesses: Guesses
     row: int  # its first among the wanted rows
-    scored: int  # wanted rows that only score the prompt
-    chooses: bool
+    scored: int  # wanted rows that only score the prompt; any other chooses a token
 
 
 class Stepper:
-    def __init__(
-        self, program: Program, device: Device, cache: Cache, scheduler: Scheduler, drafter: Drafter,
-        end: Callable[[Sequence, Ending | Exception], None],
-    ) -> None:  # fmt: skip
-        self._program, self._cache, self._scheduler, self.drafter, self._end = program, cache, scheduler, drafter, end
-        self._sampler = Sampler(program.logits, program.inputs)
-        self.launches = [*program.launches, *self._sampler.launches]
-        self._run = device.bind(self.launches)
-        self.recorder: Recorder | None = None
+    """It belongs to the host's thread."""
 
-    def step(self) -> None:
-        start = time.perf_counter()
-        parts = self._pack()
-        if not parts:
+    def __init__(
+        self, runner: Runner, sampler: Sampler, cache: Cache, drafter: Drafter | None, wake: Callable[[], None]
+    ) -> None:
+        self.runner, self.cache, self.drafter = runner, cache, drafter
+        self.scheduler = Scheduler(cache)
+        self._sampler, self._masking = sampler, Masking(wake)
+
+    def add(self, sequences: list[Sequence]) -> None:
+        try:
+            self.scheduler.add(sequences)
+        except Exception as error:  # their callers would wait for ever
+            for sequence in sequences:
+                sequence.listener.fail(error)
+
+    def step(self) -> bool:
+        """Say whether anything happened."""
+        if not self.scheduler.groups:
+            return False
+        try:
+            return self._step()
+        except Exception as error:  # a fault of our own, after which no caller may be left waiting
+            self.end_all(error)
+            return True
+
+    def end(self, sequence: Sequence, ending: Ending | Exception) -> None:
+        """A sequence that has ended already is left alone."""
+        if sequence not in self.scheduler.group_of:
             return
-        self._program.write(batch := [part.segment for part in parts])
-        if recorder := self.recorder:
-            recorder.run(batch)
-        else:
-            self._run()
+        self._masking.forget(sequence)
+        try:
+            self.scheduler.remove(sequence)
+        except Exception as error:
+            ending = error
+        try:
+            if isinstance(ending, Exception):
+                sequence.listener.fail(ending)
+            else:
+                sequence.listener.finish(ending, sequence.usage())
+        except Exception:
+            logger.exception("a listener failed as its sequence ended")
+
+    def end_all(self, error: Exception) -> None:
+        for sequence in list(self.scheduler.group_of):
+            self.end(sequence, error)
+
+    def close(self) -> None:
+        self._masking.close()
+
+    def _step(self) -> bool:
+        scheduler = self.scheduler
+        before = len(scheduler.group_of), scheduler.preemptions
+        if scheduler.waiting:
+            for sequence in scheduler.admit():
+                if sequence.cursor and not sequence.cursor.ready:
+                    self._masking.unsettled[sequence] = scheduler.group_of[sequence]
+        if self._masking.unsettled:
+            for sequence, ending in self._masking.settle(alone=self._is_alone()):
+                self.end(sequence, ending)
+        if trunks := scheduler.schedule():
+            self._run(trunks)
+            return True
+        for sequence in scheduler.hopeless():
+            message = f"other models have left too little memory for a sequence of {len(sequence.tokens):,} tokens"
+            self.end(sequence, ResourceError(message))
+        return before != (len(scheduler.group_of), scheduler.preemptions)
+
+    def _is_alone(self) -> bool:
+        """Whether one group has the host to itself."""
+        account = self.cache.account
+        return len(self.scheduler.groups) == 1 and account.allowance() >= account.ceiling()
+
+    def _run(self, trunks: dict[Sequence, int]) -> None:
+        guesses = self._guess(self.drafter, trunks) if self.drafter else {}
+        start = time.perf_counter()
+        self._sampler.clear()
+        parts = [self._pack(sequence, trunk, guesses.get(sequence, _NO_GUESSES)) for sequence, trunk in trunks.items()]
+        self.runner.run([part.segment for part in parts])
         choices = self._sampler.choices()
         for part in parts:
             try:
-                ending: Ending | Exception | None = self._take(part, choices)
-            except Exception as error:  # a listener's or a grammar's, which is no other job's concern
-                ending = error
-            if ending:
-                self._end(part.sequence, ending)
-        if all(len(part.segment.trunk) == part.segment.wanted == 1 for part in parts):
-            self.drafter.timed(len(parts), len(choices), time.perf_counter() - start)
+                if ending := self._take(part, choices):
+                    self.end(part.sequence, ending)
+            except Exception as error:  # a listener's, say, which is no other sequence's concern
+                self.end(part.sequence, error)
+        self._masking.step_seconds = seconds = time.perf_counter() - start
+        if self.drafter and all(len(part.segment.trunk) == part.segment.wanted == 1 for part in parts):
+            self.drafter.timed(len(parts), len(choices), seconds)
 
-    def _pack(self) -> list[_Part]:
-        trunks = self._scheduler.trunks()
+    def _guess(self, drafter: Drafter, trunks: dict[Sequence, int]) -> dict[Sequence, Guesses]:
+        """For the answers that are flowing, unless memory or rows are short."""
+        flowing = [each for each in trunks if each.steps and each.pending == 1]
+        if not flowing or self.scheduler.waiting:
+            return {}
         rows = sum(trunks.values())
-        flowing = [sequence for sequence in trunks if sequence.completion_tokens and sequence.pending == 1]
-        trees: dict[Sequence, Tree] = {}
-        if flowing and not self._scheduler.waiting:  # otherwise memory or rows are short
-            proposed = self.drafter.propose([sequence.answer for sequence in flowing], rows, MAX_ROWS - rows)
-            trees = dict(zip(flowing, proposed, strict=True))
-        self._sampler.clear()
-        parts, row = [], 0
-        for sequence, trunk in trunks.items():
-            try:
-                part = self._part(sequence, trunk, trees.get(sequence, _NO_GUESSES), row)
-            except RequestError as error:
-                self._end(sequence, error)
-                continue
-            if part:
-                parts.append(part)
-                row += part.segment.wanted + len(part.segment.tree.tokens)
-        return parts
+        trees = dict(zip(flowing, drafter.propose(flowing, rows, MAX_ROWS - rows), strict=True))
+        guesses = {sequence: Guesses(tree) for sequence, tree in trees.items() if not sequence.cursor}
+        if len(guesses) < len(trees):
+            guesses |= self._masking.prune(trees, alone=self._is_alone())
+        return guesses
 
-    def _part(self, sequence: Sequence, trunk: int, tree: Tree, row: int) -> _Part | None:
-        lease, answer = sequence.lease, sequence.answer
-        if not lease:
-            return None  # preempted for an older sequence
+    def _pack(self, sequence: Sequence, trunk: int, guesses: Guesses) -> _Part:
+        lease, tokens, row = sequence.lease, sequence.tokens, self._sampler.rows
+        assert lease
+        if guesses.tree.tokens and not self.cache.reserve_guesses(lease, len(guesses.tree.tokens)):
+            guesses = _NO_GUESSES
         start, stop = lease.length, lease.length + trunk
-        chooses = stop == len(answer.tokens) < answer.limit
-        masks: list[int] = []
-        if chooses and answer.constraint:
-            tree, masks = self._sampler.constrain(answer.constraint, tree)
-        if not (tree.tokens and self._cache.reserve(lease, trunk, len(tree.tokens))):
-            tree = _NO_GUESSES
-            if not self._scheduler.make_room(sequence, trunk):
-                return None
+        chooses = stop == len(tokens) < sequence.max_length
         scored = 0
         if sequence.scores:
             first = min(max(start, sequence.skippable), stop)
             scored = stop - first - chooses
             # The prompt's last row has no token to score, but its logits may be wanted.
-            self._sampler.score(answer, [*answer.tokens[first + 1 : stop + 1], 0][:scored])
+            self._sampler.score(sequence, [*tokens[first + 1 : stop + 1], 0][:scored])
         if chooses:
-            self._sampler.choose(answer, tree, masks)
-        segment = Segment(
-            start, answer.tokens[start:stop], tree, scored + chooses, lease.tables, lease.slots, answer.long
-        )
-        return _Part(sequence, segment, row, scored, chooses)
+            self._sampler.choose(sequence, guesses)
+        long = len(tokens) > sequence.short_length
+        segment = Segment(start, tokens[start:stop], guesses.tree, scored + chooses, lease.tables, lease.slots, long)
+        return _Part(sequence, segment, guesses, row, scored)
 
     def _take(self, part: _Part, choices: list[Choice]) -> Ending | None:
-        sequence, segment, row, scored, chooses = part
-        assert sequence.lease
-        trunk, tree = len(segment.trunk), segment.tree
+        sequence, segment, guesses, row, scored = part
+        lease, trunk = sequence.lease, len(segment.trunk)
+        assert lease
         read_all = segment.start + trunk == len(sequence.tokens)
         if sequence.scores:
             self._score(part, choices, read_all)
-        path: list[int] = []
-        ending: Ending | None = "length" if read_all else None
-        if chooses:
-            ending = self._follow(sequence, tree, choices, row + scored, path)
-        rows = [*range(trunk), *(trunk + node for node in path)]
+        if segment.wanted == scored:
+            self.cache.commit(lease, sequence.tokens, trunk)
+            return "length" if read_all else None
+
+        root = row + scored
+        path, ending = self._follow(sequence, guesses, choices, root)
         if path and path[-1] != len(path) - 1:
-            self._program.move(self._cache.moves(sequence.lease, rows))
-        self._cache.commit(sequence.lease, sequence.tokens, rows)
-        if chooses and not ending:
-            sequence.job.listener.flush()
-            self.drafter.observe(
-                sequence.answer, tree, choices[row + scored : row + scored + 1 + len(tree.tokens)], path
-            )
-            if sequence.answer.long != segment.long:
-                self._scheduler.set_aside(sequence)
-        return ending
+            self.runner.state.move(self.cache.moves(lease, trunk, path))
+        self.cache.commit(lease, sequence.tokens, trunk, path)
+        if sequence.cursor:  # the grammar has the last word on how the answer ends
+            sequence.cursor.take(sequence.tokens[-1], ending, guesses.places[path[-1]] if path else None)
+            self._masking.unsettled[sequence] = self.scheduler.group_of[sequence]
+        elif ending:
+            return ending
+        if not ending:
+            sequence.listener.flush()
+            if self.drafter:
+                self.drafter.observe(sequence, guesses.tree, choices[root : root + 1 + len(guesses.tree.tokens)], path)
+            if len(sequence.tokens) > sequence.short_length and not segment.long:
+                self.scheduler.set_aside(sequence)
+        return None
 
     def _score(self, part: _Part, choices: list[Choice], read_all: bool) -> None:
         sequence, rows = part.sequence, range(part.row, part.row + part.scored)
         assert sequence.scores
         if sequence.logits is not None:
             first = sequence.skippable
-            sequence.logits[first : first + len(rows)] = self._program.logits[rows.start : rows.stop]
+            sequence.logits[first : first + len(rows)] = self.runner.outputs["logits"][rows.start : rows.stop]
         sequence.scores += [self._token(sequence, choices, row, guessed=False) for row in rows]
         if read_all:
             scores, sequence.scores = sequence.scores[: len(sequence.tokens)], None
-            sequence.job.listener.scored(scores)
+            sequence.listener.scored(scores)
 
     def _follow(
-        self, sequence: Sequence, tree: Tree, choices: list[Choice], root: int, path: list[int]
-    ) -> Ending | None:
+        self, sequence: Sequence, guesses: Guesses, choices: list[Choice], root: int
+    ) -> tuple[list[int], Ending | None]:
         """Take the trunk's token, and go on down the tree for as long as a guess was that token."""
+        tokens, parents = guesses.tree
         sequence.steps += 1
-        sequence.guesses += len(tree.tokens)
-        children, node = {guess: index for index, guess in enumerate(zip(*tree, strict=True))}, -1
+        sequence.guesses += len(tokens)
+        children = {guess: index for index, guess in enumerate(zip(tokens, parents, strict=True))} if tokens else {}
+        path: list[int] = []
+        node = -1
         while True:
-            child = children.get((choices[root + node + 1].token, node))
-            ending = sequence.accept(self._token(sequence, choices, root + node + 1, guessed=child is not None))
+            row = root + node + 1
+            child = children.get((choices[row].token, node))
+            ending = sequence.accept(self._token(sequence, choices, row, guessed=child is not None))
             if ending or child is None:
-                return ending
+                return path, ending
             path.append(node := child)
 
     def _token(self, sequence: Sequence, choices: list[Choice], row: int, *, guessed: bool) -> Token:
-        choice, alternatives = choices[row], sequence.job.sampling.logprobs
+        choice, alternatives = choices[row], sequence.job.logprobs
         if choice.token == NOT_FINITE:
             raise ModelError("the model's logits are not finite numbers: its weights are damaged")
-        if choice.token == ALL_BANNED:
+        if choice.token < 0:
             raise RequestError("logit_bias bans every token that may come next", "logit_bias")
         if alternatives is None:
             return Token(choice.token, guessed)

@@ -1,10 +1,9 @@
 """One step's work. Each sequence brings a trunk of certain tokens and a tree of guesses, packed without padding."""
 
-from array import array
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-MAX_ROWS = 256  # a native call cannot be interrupted, so a step is bounded
+MAX_ROWS = 256  # a native call cannot be interrupted, so a step is bounded, by default to this
 PAGE = 32  # tokens in a page of keys and values
 
 
@@ -19,7 +18,7 @@ class Pages(NamedTuple):
     """Where a sequence's keys are kept, from its page `first` on: those before have left the sliding window."""
 
     first: int
-    ids: "array[int]"
+    ids: tuple[int, ...]
 
 
 class Segment(NamedTuple):
@@ -29,12 +28,18 @@ class Segment(NamedTuple):
     trunk: Sequence[int]
     tree: Tree
     wanted: int  # how many of the trunk's last rows need logits; every guess does
-    pages: Sequence[Pages]  # for each window of the model's `StateLayout`
+    pages: tuple[Pages, ...]  # for each window of the model's `StateLayout`
     slots: Sequence[int]  # the recurrent state before the trunk, then where each row leaves its own; or none
     long: bool = False  # the sequence is past the `StateLayout`'s `short_length`
 
 
-Batch: TypeAlias = Sequence[Segment]
+class Move(NamedTuple):
+    """An accepted guess's keys and values, from where it put them to where its position belongs."""
+
+    source_page: int
+    source: int
+    target_page: int
+    target: int
 
 
 class Row(NamedTuple):
@@ -64,7 +69,8 @@ def rows_of(segment: Segment, first: int, tables: int) -> Iterator[tuple[int, ..
     stop = first + length + len(guesses)
     slots = slots or [0] * (stop - first + 1)
     for index, token in enumerate(trunk):
-        yield token, start + index, start + index, trunk_end, stop, stop, slots[index], slots[index + 1], tables, long
+        position = place = start + index
+        yield token, position, place, trunk_end, stop, stop, slots[index], slots[index + 1], tables, long
 
     positions: list[int] = []
     for index, parent in enumerate(parents):

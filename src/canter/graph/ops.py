@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from canter.errors import ModelError
-from canter.graph.tensor import Elementwise, Function, Op, Tensor, Wanted, expect
+from canter.graph.tensor import Elementwise, Function, Input, Op, Tensor, Wanted, expect
 from canter.quant import Weight
 
 
@@ -18,6 +18,11 @@ class Embed(Op):
     def tokens(self) -> int:
         """How many ids it takes."""
         return self.table.rows
+
+    @property
+    def held(self) -> range | None:
+        """The ids that the table has rows for, if those are not all."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,11 @@ class DeltaRule(Recurrent):
     @property
     def state_size(self) -> int:
         return len(self.key_heads) * self.key_size * self.value_size
+
+
+def supplied(name: str, width: int) -> Tensor:
+    """A named input: a row for each token, which the caller writes before a step."""
+    return Tensor(Input(name), (), width)
 
 
 def embed(table: Weight, rows: int, width: int, *, by_position: bool = False) -> Tensor:

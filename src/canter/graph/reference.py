@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from canter.graph.graph import Graph
 from canter.graph.ops import (
     Attention,
     Convolution,
@@ -19,7 +20,7 @@ from canter.graph.ops import (
     Rope,
     Route,
 )
-from canter.graph.tensor import Columns, Constant, Elementwise, Function, Tensor, Vector, Wanted, in_order
+from canter.graph.tensor import Columns, Constant, Elementwise, Function, Input, Tensor, Vector, Wanted, in_order
 
 Array: TypeAlias = NDArray[np.float32]
 
@@ -35,13 +36,20 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
 }
 
 
-def logits(output: Tensor, tokens: Sequence[int]) -> Array:
+def logits(graph: Graph, tokens: Sequence[int]) -> Array:
+    return evaluate(graph.outputs["logits"], tokens)
+
+
+def evaluate(output: Tensor, tokens: Sequence[int], **supplied: Array) -> Array:
     """`output` at every position, in float32 throughout: no activation is quantized, and no key is rounded."""
     order = in_order(output)
     last_use = {used: tensor for tensor in order for used in tensor.inputs}
     values: dict[Tensor, Array] = {}
     for tensor in order:
-        result = _meaning(tensor, list(tokens), *(values[used] for used in tensor.inputs))
+        if isinstance(tensor.op, Input):
+            result = supplied[tensor.op.name]
+        else:
+            result = _meaning(tensor, list(tokens), *(values[used] for used in tensor.inputs))
         values[tensor] = np.broadcast_to(result.astype(np.float32, copy=False), (len(tokens), tensor.width))
         values = {known: value for known, value in values.items() if last_use.get(known) is not tensor}
     return values[output]

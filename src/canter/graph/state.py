@@ -2,23 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from canter.graph.batch import PAGE
+from canter.graph.graph import Graph
 from canter.graph.ops import Attention, Recurrent
-from canter.graph.tensor import Tensor, in_order
-
-
-class Units(NamedTuple):
-    """Pages or slots, one after another."""
-
-    address: int
-    capacity: int
-
-
-class StateMemory(NamedTuple):
-    pages: tuple[Units, ...]  # for each window
-    slots: Units
+from canter.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -31,11 +19,16 @@ class StateLayout:
     offsets: Mapping[Tensor, int]  # of each stateful tensor's part of a page or slot, in bytes
     short_length: int | None = None  # with LongRoPE, a sequence's state must be computed again once it is longer
 
+    @property
+    def unit_bytes(self) -> tuple[int, ...]:
+        """For each pool: those of pages, and last that of slots."""
+        return *self.page_bytes, self.slot_bytes
+
     @staticmethod
-    def of(output: Tensor) -> "StateLayout":
+    def of(graph: Graph) -> "StateLayout":
         pages: dict[int | None, int] = {}
         offsets, slot_bytes, short_length = {}, 0, None
-        for tensor in in_order(output):
+        for tensor in graph.tensors:
             if isinstance(op := tensor.op, Attention):
                 offsets[tensor] = pages.get(op.window, 0)
                 pages[op.window] = offsets[tensor] + 2 * PAGE * op.state_size

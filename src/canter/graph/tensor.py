@@ -34,6 +34,13 @@ class Vector(Op):
 
 
 @dataclass(frozen=True)
+class Input(Op):
+    """Rows that the graph's caller supplies."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Columns(Op):
     start: int
 
@@ -79,10 +86,10 @@ def expect(weight: Weight, *shape: int) -> None:
         raise ModelError(f"tensor {weight.name} has shape {weight.shape}, but the model's config needs {shape}")
 
 
-def in_order(output: Tensor) -> list[Tensor]:
-    """Every tensor that `output` needs, each after its inputs. A deep model would overflow a recursive walk."""
+def in_order(*outputs: Tensor) -> list[Tensor]:
+    """Every tensor that `outputs` need, each after its inputs. A deep model would overflow a recursive walk."""
     ordered: dict[Tensor, None] = {}
-    stack = [output]
+    stack = list(reversed(outputs))
     while stack:
         missing = [tensor for tensor in stack[-1].inputs if tensor not in ordered]
         if missing:

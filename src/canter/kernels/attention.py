@@ -17,7 +17,7 @@ from canter.kernels.math import LOWEST, decay, tanh
 from canter.kernels.pages import Heads
 
 CHUNK = 128
-SPAN = CHUNK + MAX_ROWS + 2 * PAGE  # the places at which a chunk's keys may be kept
+SPAN = CHUNK + MAX_ROWS + 2 * PAGE  # the places at which a chunk's keys may be kept, with the largest tree
 MAX_PARTIALS = 4096
 TRAILER = 16  # floats after a partial result's sums: its largest score, its total weight, and padding
 
@@ -47,7 +47,7 @@ def _oldest(position: Value, window: int | None) -> Value:
 @kernel
 def plan_attention(
     count: Ptr[i64], rows: Table[Row], enough: Value, work_count: Ptr[i64], work: Table[Work],
-    partials: Table[Partials], *, most: int, window: int | None,
+    partials: Table[Partials], *, most: int, window: int | None, max_rows: int,
 ) -> None:  # fmt: skip
     """Cut the step into tiles of rows. With fewer than `enough` of them, each chunk is a piece of work too."""
     for _ in parallel(1):
@@ -60,7 +60,7 @@ def plan_attention(
                 if final:
                     first = _oldest(minimum(start.position, start.trunk_end), window) // CHUNK
                     chunks = (start.place + size - 1) // CHUNK + 1 - first
-                    split = (tiles.value < enough) & (used.value + size * chunks <= MAX_PARTIALS - MAX_ROWS)
+                    split = (tiles.value < enough) & (used.value + size * chunks <= MAX_PARTIALS - max_rows)
                     parts = where(split, chunks, 1)
                     for part in loop(parts):
                         work[pieces.value + part] = (

@@ -11,26 +11,35 @@ WORD = 32  # logits are padded with minus infinity to a whole word of the mask
 THREADS = 512  # of a GPU, for a row
 
 
-class Rule(NamedTuple):
-    """How one row's token is chosen. An address of 0 means none."""
+class Sampling(NamedTuple):
+    """The options that kernels read, by the names that users know. Each default leaves the logits as they are."""
 
-    given: int  # a token to score in place of choosing one, or −1
-    uniform: float  # this position's random number, in [0, 1)
-    mask: int  # the address of a bit for each token
-    history: int  # the address of the sequence's tokens, as i32
-    history_length: int
-    prompt_length: int
-    bias: int  # the address of pairs of an i32 token and its f32 bias
-    bias_count: int
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    repetition_window: int  # the penalties count this many of the last tokens
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    logprobs: int  # how many alternatives, or −1 for no logprobs
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    repetition_window: int = -1  # the three penalties count this many of the last tokens, or all
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Rule(NamedTuple):
+    """What else decides one row's token. An address of 0 means none."""
+
+    uniform: float = 0.0  # this position's random number, in [0, 1)
+    mask: int = 0  # the address of a bit for each token
+    given: int = -1  # a token to score in place of choosing one
+    history: int = 0  # the address of the sequence's tokens, as i32
+    history_length: int = 0
+    prompt_length: int = 0
+    bias: int = 0  # the address of pairs of an i32 token and its f32 bias
+    bias_count: int = 0
+    logprobs: int = -1  # how many alternatives, or −1 for no logprobs
 
 
 def padded(vocabulary: int) -> int:
@@ -54,6 +63,7 @@ def apply_penalties(
     count: Ptr[i64],
     rules: Table[Rule],
     rows: Rows[f32],
+    samplings: Table[Sampling],
     wanted: Ptr[i64],
     batch: Table[Row],
     *,
@@ -61,11 +71,13 @@ def apply_penalties(
 ) -> None:
     """A guess counts itself and its ancestors as part of the answer."""
     for row, rule, logits in each_row(count, rules, rows):
+        sampling = samplings[row]
 
         def seen() -> Iterator[tuple[Value, Value]]:
             """Each token in the window, and whether it is in the answer."""
             own = batch[wanted[row]]
-            oldest = maximum(own.position + 1 - rule.repetition_window, 0)
+            window = sampling.repetition_window
+            oldest = where(window < 0, 0, maximum(own.position + 1 - window, 0))
             for index in team_loop(oldest, rule.history_length):
                 yield pointer(rule.history, i32)[index], index >= rule.prompt_length
             for index in team_loop(wanted[row] - (own.place - own.trunk_end), wanted[row] + 1):
@@ -81,8 +93,8 @@ def apply_penalties(
             for token, _ in seen():
                 times = update(counts + token, "xchg", -1)
                 with when(times >= 0):
-                    cost = rule.presence_penalty.to(f32) + times.to(f32) * rule.frequency_penalty.to(f32)
-                    logit, factor = logits[token] - where(times > 0, cost, 0.0), rule.repetition_penalty.to(f32)
+                    cost = sampling.presence_penalty.to(f32) + times.to(f32) * sampling.frequency_penalty.to(f32)
+                    logit, factor = logits[token] - where(times > 0, cost, 0.0), sampling.repetition_penalty.to(f32)
                     logits[token] = where(logit > 0.0, logit / factor, logit * factor)
 
 

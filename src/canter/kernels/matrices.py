@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter.compiler.language import *
-from canter.graph.batch import Row
+from canter.graph.batch import MAX_ROWS, Row
 from canter.kernels.activations import Activations, row_bytes
 from canter.kernels.epilogue import Epilogue, Producer, from_memory
 from canter.kernels.panels import STRIP, Packed, PackedBlock
@@ -21,6 +21,7 @@ class Shape:
     outputs: int
     products: int
     aligned: bool = True  # the inputs' rows start at multiples of 16 bytes
+    max_rows: int = MAX_ROWS
 
     @property
     def strips(self) -> int:

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from canter.compiler.language import *
-from canter.graph.batch import PAGE, Row
+from canter.graph.batch import PAGE, Move, Row
 from canter.kernels.math import cosine_and_sine
 
 LARGEST_HALF = 65504.0
@@ -104,21 +103,12 @@ def _finite_halves(x: Value) -> Value:
     return minimum(LARGEST_HALF, maximum(-LARGEST_HALF, x)).to(f16)
 
 
-class Move(NamedTuple):
-    """An accepted guess's keys and values, from where it put them to where its position belongs."""
-
-    source_page: int
-    source: int
-    target_page: int
-    target: int
-
-
 @kernel
 def move_keys(
     count: Ptr[i64], moves: Table[Move], pool: Ptr[u8], offsets: Ptr[i64], layers: Value, *, heads: Heads
 ) -> None:
     """The moves are made in order, since one may empty the place that the next fills."""
-    for item in parallel(layers * heads.keys, threads_for(heads.size)):
+    for item in parallel(where(count[0] > 0, layers * heads.keys, 0), threads_for(heads.size)):
         layer, head = pool + offsets[item // heads.keys], item % heads.keys
         for index in loop(count[0]):
             move = moves[index]

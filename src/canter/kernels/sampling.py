@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from canter.compiler.language import *
-from canter.kernels.logits import WORD, Rule, each_row, padded
+from canter.kernels.logits import WORD, Rule, Sampling, each_row, padded
 from canter.kernels.math import decay, log
 from canter.kernels.scans import Ranked, among_equals, rank, scan_lanes, set_lanes
 
@@ -58,18 +58,19 @@ def measure_logits(
 
 @kernel
 def choose_tokens(
-    count: Ptr[i64], rules: Table[Rule], rows: Rows[f32], choices: Table[Choice], logprobs: Ptr[f32],
-    *, vocabulary: int,
+    count: Ptr[i64], rules: Table[Rule], rows: Rows[f32], samplings: Table[Sampling], choices: Table[Choice],
+    logprobs: Ptr[f32], *, vocabulary: int,
 ) -> None:  # fmt: skip
     for row, rule, logits in each_row(count, rules, rows):
+        sampling = samplings[row]
         with when(choices[row].token != NOT_FINITE):
             best, token, logprob = Table(scratch(i64, 2), Ranked), Var(rule.given), Var(0.0)
             rank(logits, padded(vocabulary), best, full(1, i64))
             first = best[0]
             with when(rule.given < 0):
                 token.value = where(first.value > -inf, first.token, ALL_BANNED)
-                with when((rule.temperature > 0.0) & (absolute(first.value) < inf)):
-                    token.value = _sample(logits, vocabulary, first, rule)
+                with when((sampling.temperature > 0.0) & (absolute(first.value) < inf)):
+                    token.value = _sample(logits, vocabulary, first, sampling, rule.uniform)
             with when((rule.logprobs >= 0) & (token.value >= 0)):
                 logprob.value = logprobs[row * padded(vocabulary) + token.value]
             with alone():
@@ -142,11 +143,11 @@ def _weigh(logits: Ptr[f32], size: int, largest: Value, coldness: Value) -> tupl
     return weights, _sum(sums.value)
 
 
-def _sample(logits: Ptr[f32], vocabulary: int, first: Traced, rule: Traced) -> Value:
+def _sample(logits: Ptr[f32], vocabulary: int, first: Traced, sampling: Traced, uniform: Value) -> Value:
     """Lay the tokens end to end by falling weight, ties by id. Top-k, top-p and min-p each cut that line short, and the
     row's random number picks a point on what is left. So a small number always picks the likeliest token."""
     size = padded(vocabulary)
-    weights, whole = _weigh(logits, size, first.value.to(f32), minimum(1.0 / rule.temperature, 1e30).to(f32))
+    weights, whole = _weigh(logits, size, first.value.to(f32), minimum(1.0 / sampling.temperature, 1e30).to(f32))
     line, likely = Var(whole), _Likely(weights, size)
 
     def locate(target: Value, by_number: bool) -> tuple[Value, Value, Value]:
@@ -159,15 +160,15 @@ def _sample(logits: Ptr[f32], vocabulary: int, first: Traced, rule: Traced) -> V
         level, before, greater = locate(target, by_number)
         line.value = minimum(greater + (before + 1.0) * level, line.value)
 
-    with when((rule.top_k > 0) & (rule.top_k < vocabulary)):
-        cut((rule.top_k - 1).to(f32), by_number=True)
-    with when(rule.top_p < 1.0):
-        cut(line.value * rule.top_p.to(f32) * (1 - 2.0**-23), by_number=False)
-    with when(rule.min_p > 0.0):
-        just_below = (maximum(rule.min_p.to(f32), 1e-36).view(i32) - 1).view(f32)
+    with when((sampling.top_k > 0) & (sampling.top_k < vocabulary)):
+        cut((sampling.top_k - 1).to(f32), by_number=True)
+    with when(sampling.top_p < 1.0):
+        cut(line.value * sampling.top_p.to(f32) * (1 - 2.0**-23), by_number=False)
+    with when(sampling.min_p > 0.0):
+        just_below = (maximum(sampling.min_p.to(f32), 1e-36).view(i32) - 1).view(f32)
         likely.widen_while(lambda: likely.floor.value > just_below)
         line.value = minimum(likely.above(just_below)[0], line.value)
 
     # The margin keeps the point inside the line, whose length was summed in another order.
-    level, before, _ = locate(line.value * (rule.uniform * (1 - 2.0**-20)).to(f32), by_number=False)
+    level, before, _ = locate(line.value * (uniform * (1 - 2.0**-20)).to(f32), by_number=False)
     return among_equals(weights, size, level, before, first.token)

@@ -1,7 +1,7 @@
 """From a model's name to its config and weights, and from those to its graph."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from canter.checkpoint import Checkpoint, GenerationConfig, GgufCheckpoint, TextSource, open_checkpoint
 from canter.errors import UnsupportedError
-from canter.graph.tensor import Tensor
+from canter.graph.graph import Graph
 from canter.models import gguf
 from canter.models.config import Config
 from canter.models.family import Family, find_family
@@ -57,14 +57,14 @@ def open_model(model: str | Path, progress: bool = False) -> Model:
     )
 
 
-def trace(model: Model, context: int) -> Tensor:
-    """The logits, for sequences of up to `context` tokens."""
+def trace(model: Model, context: int, wanted: Sequence[str] = ("logits",)) -> Graph:
+    """The graph of the `wanted` outputs, for sequences of up to `context` tokens."""
     weights = Scope(model.weights)
     outputs = model.family.forward(weights, replace(model.config, context=context))
     if unused := weights.unused():
         listed = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
         raise UnsupportedError(f"{model.name} has tensors that {model.family.architecture} has no place for: {listed}")
-    return outputs["logits"]
+    return Graph({name: outputs[name] for name in wanted})
 
 
 def _check(checkpoint: Checkpoint) -> None:

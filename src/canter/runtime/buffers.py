@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.devices.device import Device
-from canter.graph.batch import MAX_ROWS
+from canter.graph.graph import Graph
 from canter.graph.tensor import Columns, Tensor
 from canter.kernels.activations import row_bytes
-from canter.runtime.fusion import Layout, Stage
+from canter.runtime.fusion import Encoding, Stage
 
 
 class Place(NamedTuple):
@@ -21,43 +21,65 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Logits:
-    """Rows of floats in a device's memory. A slice of them is an array, which the next step may change."""
+class Port:
+    """An input or output of a graph: rows of floats in a device's memory."""
 
     device: Device
     place: Place
-    vocabulary: int
+    width: int
+    max_rows: int
 
     def __getitem__(self, rows: slice) -> NDArray[np.float32]:
-        (address, stride), (start, stop, _) = self.place, rows.indices(MAX_ROWS)
-        size = (stop - start - 1) * stride + 4 * self.vocabulary if stop > start else 0
+        """The next step may change the array."""
+        (address, stride), (start, stop, _) = self.place, rows.indices(self.max_rows)
+        size = (stop - start - 1) * stride + 4 * self.width if stop > start else 0
         data = self.device.read(address + start * stride, size)
-        return np.ndarray((stop - start, self.vocabulary), np.float32, data, strides=(stride, 4))
+        return np.ndarray((stop - start, self.width), np.float32, data, strides=(stride, 4))
+
+    def write(self, rows: NDArray[np.float32]) -> None:
+        """Fill the first rows."""
+        padded = np.zeros((min(len(rows), self.max_rows), self.place.stride // 4), np.float32)
+        padded[:, : self.width] = rows
+        self.device.write(self.place.address, padded.tobytes())
 
 
 class Buffers:
     """A buffer is used again once its last reader has run, so all layers work in the same few, which stay cached."""
 
-    def __init__(self, stages: Sequence[Stage], output: Tensor, device: Device) -> None:
-        self._places: dict[tuple[Tensor, Layout], Place] = {}
+    def __init__(self, stages: Sequence[Stage], graph: Graph, device: Device, max_rows: int) -> None:
+        def allocate(stride: int) -> Place:
+            return Place(device.allocate(max_rows * stride), stride)
+
+        self._places: dict[tuple[Tensor, Encoding], Place] = {}
         last_read = {tensor: index for index, stage in enumerate(stages) for tensor in _reads(stage)}
-        last_read[_whole(output)[0]] = len(stages)
+        last_read.update((_whole(output)[0], len(stages)) for output in graph.outputs.values())
         free: dict[int, list[Place]] = defaultdict(list)
         dying: dict[int, list[Place]] = defaultdict(list)
         for index, stage in enumerate(stages):
-            for layout in stage.layouts:
-                # A row has room for a whole last strip, and an odd number of cache lines spreads rows over the cache.
-                stride = -(-row_bytes(layout, stage.result.width) // 128) * 128 + 192
-                place = free[stride].pop() if free[stride] else Place(device.allocate(MAX_ROWS * stride), stride)
-                self._places[stage.result, layout] = place
+            for encoding in stage.encodings:
+                stride = _stride(encoding, stage.result.width)
+                place = free[stride].pop() if free[stride] else allocate(stride)
+                self._places[stage.result, encoding] = place
                 dying[last_read[stage.result]].append(place)
             for place in dying.pop(index, ()):
                 free[place.stride].append(place)
+        self.inputs = {
+            name: Port(device, allocate(_stride(None, tensor.width)), tensor.width, max_rows)
+            for name, tensor in graph.inputs.items()
+        }
+        self.outputs = {
+            name: Port(device, self.place(tensor), tensor.width, max_rows) for name, tensor in graph.outputs.items()
+        }
 
-    def place(self, tensor: Tensor, layout: Layout = None) -> Place:
-        whole, start = (tensor, 0) if layout else _whole(tensor)
-        address, stride = self._places[whole, layout]
+    def place(self, tensor: Tensor, encoding: Encoding = None) -> Place:
+        whole, start = (tensor, 0) if encoding else _whole(tensor)
+        address, stride = self._places[whole, encoding]
         return Place(address + 4 * start, stride)
+
+
+def _stride(encoding: Encoding, width: int) -> int:
+    """A row has room for a whole last strip, and an odd number of cache lines spreads rows over the cache."""
+    return -(-row_bytes(encoding, width) // 128) * 128 + 192
 
 
 def _whole(tensor: Tensor) -> tuple[Tensor, int]:

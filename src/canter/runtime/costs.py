@@ -1,9 +1,10 @@
 """The least that each launch must read and compute, to hold its time against."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from canter.devices.device import Launch
-from canter.graph.batch import Batch
+from canter.graph.batch import Segment
 from canter.quant import Quantized
 
 
@@ -16,7 +17,7 @@ class Size:
     wanted: int
 
     @staticmethod
-    def of(batch: Batch) -> "Size":
+    def of(batch: Sequence[Segment]) -> "Size":
         spans = tuple((segment.start, len(segment.trunk) + len(segment.tree.tokens)) for segment in batch)
         wanted = sum(segment.wanted + len(segment.tree.tokens) for segment in batch)
         return Size(spans, sum(rows for _, rows in spans), wanted)

@@ -1,14 +1,15 @@
 """A plan as a list of launches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from canter.compiler.kernel import Kernel
-from canter.devices.device import Device, Launch
+from canter.devices.device import Launch
 from canter.errors import ModelError
-from canter.graph.batch import MAX_ROWS, Batch
+from canter.graph.batch import MAX_ROWS
+from canter.graph.graph import Graph
 from canter.graph.ops import (
     Attention,
     Convolution,
@@ -21,46 +22,40 @@ from canter.graph.ops import (
     Pick,
     Route,
 )
-from canter.graph.shares import EmbedShare
-from canter.graph.state import StateMemory
-from canter.graph.tensor import Constant, Elementwise, Tensor, Vector, Wanted, in_order
+from canter.graph.tensor import Constant, Elementwise, Input, Tensor, Vector, Wanted
 from canter.kernels import experts, matrices, recurrent, rowwise
 from canter.kernels.activations import Activations
+from canter.kernels.by_device import kernels_for
 from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, Write
-from canter.kernels.nests import nests_for
-from canter.kernels.pages import Move
 from canter.runtime.attention import AttentionLayers
-from canter.runtime.buffers import Buffers, Logits, Place
+from canter.runtime.batch import Batch
+from canter.runtime.buffers import Buffers, Place
 from canter.runtime.fusion import Stage
-from canter.runtime.inputs import Inputs
 from canter.runtime.plan import Plan
-from canter.runtime.weights import Weights
+from canter.runtime.state import State
+from canter.runtime.store import WeightStore
 
 
 class Program:
-    """`write` a batch, run `launches`, and `logits` has a row for each wanted row."""
+    """The launches that compute a graph, for batches of up to `max_rows` rows at positions below `context`."""
 
-    def __init__(self, plan: Plan, device: Device, memory: StateMemory, context: int) -> None:
-        self._plan, self._memory, self._nests = plan, memory, nests_for(device.target)
-        self._weights = Weights(device, plan.formats)
-        self._buffers = Buffers(plan.stages, plan.output, device)
+    def __init__(self, plan: Plan, store: WeightStore, state: State, context: int, max_rows: int = MAX_ROWS) -> None:
+        self.device, self.state, self.context = store.device, state, context
+        self.tokens = _embedded_tokens(plan.graph, context)
+        self.batch = Batch(
+            state.layout, state.capacities, self.device, tokens=self.tokens, context=context, max_rows=max_rows
+        )
+        self._formats, self._store, self._kernels = plan.formats, store, kernels_for(self.device.target)
+        self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
+        self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
+        self._attention = AttentionLayers(state, self.batch, store)
         self._groups: dict[Tensor, list[int]] = {}
-        self.vocabulary = _readable_tokens(plan.output, context)
-        self.inputs = Inputs(self.vocabulary, context, plan.state, memory, device)
-        self.attention = AttentionLayers(plan.state, memory, self.inputs, self._weights, device)
-        self.logits = Logits(device, self._buffers.place(plan.output), plan.output.width)
         launches = [replace(launch, narrow=stage.narrow) for stage in plan.stages for launch in self._launches(stage)]
-        self.launches = [*self.attention.preparations, *launches]
-
-    def write(self, batch: Batch) -> None:
-        self.inputs.write(batch)
-
-    def move(self, moves: Sequence[Sequence[Move]]) -> None:
-        self.attention.move(moves)
+        self.launches = [*state.launches, *self._attention.preparations, *launches]
 
     def _launches(self, stage: Stage) -> Iterator[Launch]:
         epilogue, buffers = self._epilogue(stage)
-        count, rows = self.inputs.wanted_count if stage.narrow else self.inputs.count, self.inputs.rows
+        count, rows = self.batch.wanted_count if stage.narrow else self.batch.count, self.batch.rows
         if not stage.producers:
             yield Launch(rowwise.elementwise(epilogue=epilogue), [count, *buffers])
             return
@@ -69,19 +64,18 @@ class Program:
             case Linear():
                 yield from self._matmul(stage, op, count, epilogue, buffers)
             case Embed():
-                matrix = self._weights.matrix(((op.table,),))
-                held = range(op.first, op.first + op.table.rows) if isinstance(op, EmbedShare) else None
-                table = {"format": matrix.format, "packing": self._nests.packing, "held": held}
+                matrix = self._store.matrix(((op.table,),), self._formats[op.table])
+                table = {"format": matrix.format, "packing": self._kernels.packing, "held": op.held}
                 kernel = matrices.embed(**table, by_position=op.by_position, epilogue=epilogue)
                 yield Launch(kernel, [count, rows, matrix.address, matrix.stream_bytes, *buffers])
             case Normalize():
                 kernel = rowwise.normalize(eps=op.eps, group=op.group, centred=op.centred, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
             case Attention():
-                yield from self.attention.launches(head, op, self._floats(head), epilogue, buffers)
+                yield from self._attention.launches(head, op, self._floats(head), epilogue, buffers)
             case Convolution():
                 kernel = recurrent.convolve(taps=op.taps.columns, epilogue=epilogue)
-                yield Launch(kernel, [*self._recurrent(head), self._weights.vector(op.taps.values().T), *buffers])
+                yield Launch(kernel, [*self._recurrent(head), self._store.vector(op.taps.values().T), *buffers])
             case GatedRecurrence():
                 yield Launch(recurrent.rg_lru(epilogue=epilogue), [*self._recurrent(head), *buffers])
             case DeltaRule():
@@ -89,7 +83,7 @@ class Program:
                 yield Launch(kernel, [*self._recurrent(head), *buffers])
             case Pick():
                 kernel = rowwise.pick(widths=tuple(part.width for part in head.inputs), epilogue=epilogue)
-                tables = self._weights.vector(op.columns, np.int32), self._weights.vector(self._floats(head), np.int64)
+                tables = self._store.vector(op.columns, np.int32), self._store.vector(self._floats(head), np.int64)
                 yield Launch(kernel, [count, *tables, *buffers])
             case Route():
                 kernel = experts.route(**vars(op), experts=head.inputs[0].width, epilogue=epilogue)
@@ -102,32 +96,34 @@ class Program:
                 yield from self._other_launches(head, count, epilogue, buffers)
 
     def _other_launches(self, head: Tensor, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
+        """A program for graphs with further ops replaces this."""
         raise NotImplementedError(head.op)
 
     def _matmul(self, stage: Stage, op: Linear, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
         (x, *routes), columns = stage.producers[0].inputs, op.weights[0].columns
         products = tuple(each.op.weights for each in stage.producers if isinstance(each.op, Linear))
-        matrix = self._weights.matrix(products, op.blocks)
+        matrix = self._store.matrix(products, self._formats[op.weights[0]], op.blocks)
         inputs = self._buffers.place(x, Activations.of(matrix.format))
-        shape = matrices.Shape(matrix.format, columns, op.outputs, len(products), inputs.address % 16 == 0)
+        aligned = inputs.address % 16 == 0
+        shape = matrices.Shape(matrix.format, columns, op.outputs, len(products), aligned, self.batch.max_rows)
         arguments: list[int | Kernel] = [
-            *self._nests.routines(matrix.format),
+            *self._kernels.routines(matrix.format),
             matrix.address,
             matrix.stream_bytes,
             *inputs,
             *buffers,
         ]
         if routes:
-            kernel = self._nests.expert_matmul(shape=shape, shared_input=x.width == columns, epilogue=epilogue)
+            kernel = self._kernels.expert_matmul(shape=shape, shared_input=x.width == columns, epilogue=epilogue)
             yield Launch(kernel, [*self._groups[routes[0]], *arguments])
         else:
-            yield Launch(self._nests.matmul(shape=shape, epilogue=epilogue), [count, *arguments], matrix.stream)
+            yield Launch(self._kernels.matmul(shape=shape, epilogue=epilogue), [count, *arguments], matrix.stream)
 
     def _group_rows(self, routes: Tensor, count: int) -> Launch:
         """Each layer has lists of its own, since the size of its stages is read from them."""
         total, chosen = routes.inputs[0].width, routes.width // 2
-        sizes = 1, len(experts.Group._fields) * total, MAX_ROWS * chosen
-        self._groups[routes] = lists = [self._weights.vector(np.zeros(size), np.int64) for size in sizes]
+        sizes = 1, len(experts.Group._fields) * total, self.batch.max_rows * chosen
+        self._groups[routes] = lists = [self._store.vector(np.zeros(size), np.int64) for size in sizes]
         return Launch(experts.group_rows(experts=total, chosen=chosen), [count, *self._buffers.place(routes), *lists])
 
     def _floats(self, tensor: Tensor) -> list[int]:
@@ -136,8 +132,8 @@ class Program:
 
     def _recurrent(self, tensor: Tensor) -> list[int]:
         """The arguments that every recurrent kernel starts with."""
-        state = self._memory.slots.address + self._plan.state.offsets[tensor]
-        return [self.inputs.count, self.inputs.rows, state, self._plan.state.slot_bytes, *self._floats(tensor)]
+        state = self.state.addresses[-1] + self.state.layout.offsets[tensor]
+        return [self.batch.count, self.batch.rows, state, self.state.layout.slot_bytes, *self._floats(tensor)]
 
     def _epilogue(self, stage: Stage) -> tuple[Epilogue, list[int]]:
         """With the addresses of its buffers. They are arguments, so that all the layers share their kernels."""
@@ -154,7 +150,7 @@ class Program:
             if tensor in stage.producers:
                 produced = Produced(stage.producers.index(tensor))
                 if isinstance(tensor.op, Linear) and tensor.op.bias:
-                    return Apply("add", (produced, read(Place(self._weights.vector(tensor.op.bias.values()), 0))))
+                    return Apply("add", (produced, read(Place(self._store.vector(tensor.op.bias.values()), 0))))
                 return produced
             match tensor.op if tensor in stage.inlined else None:
                 case Elementwise(function):
@@ -162,21 +158,23 @@ class Program:
                 case Constant(value):
                     return value
                 case Vector(weight):
-                    return read(Place(self._weights.vector(weight.values()), 0))
+                    return read(Place(self._store.vector(weight.values()), 0))
+                case Input(name):
+                    return read(self.inputs[name].place)
                 case Wanted():
-                    return read(self._buffers.place(tensor.inputs[0]), number(self.inputs.wanted))
+                    return read(self._buffers.place(tensor.inputs[0]), number(self.batch.wanted))
             return read(self._buffers.place(tensor))
 
         expression = express(stage.result)
-        places = {layout: self._buffers.place(stage.result, layout) for layout in stage.layouts}
-        writes = tuple(Write(number(place.address), place.stride, layout) for layout, place in places.items())
+        places = {encoding: self._buffers.place(stage.result, encoding) for encoding in stage.encodings}
+        writes = tuple(Write(number(place.address), place.stride, encoding) for encoding, place in places.items())
         return Epilogue(expression, writes, stage.result.width), addresses
 
 
-def _readable_tokens(output: Tensor, context: int) -> int:
+def _embedded_tokens(graph: Graph, context: int) -> int:
     """How many token ids the model has embeddings for."""
-    embeddings = [tensor.op for tensor in in_order(output) if isinstance(tensor.op, Embed)]
+    embeddings = [tensor.op for tensor in graph.tensors if isinstance(tensor.op, Embed)]
     for op in embeddings:
         if op.by_position and op.table.rows < context:
             raise ModelError(f"the model has learned {op.table.rows} positions, so its context cannot be {context}")
-    return min(op.tokens for op in embeddings if not op.by_position)
+    return min((op.tokens for op in embeddings if not op.by_position), default=1)

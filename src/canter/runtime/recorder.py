@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.devices.device import Device, Launch
-from canter.graph.batch import Batch
+from canter.graph.batch import Segment
 from canter.runtime.costs import Size, cost_of, highest_code, label_of
 
 
@@ -46,7 +46,7 @@ class _Step:
 
 
 class Recorder:
-    """Runs steps in place of the stepper's own call."""
+    """Runs steps in place of a runner's own call."""
 
     def __init__(self, device: Device, launches: Sequence[Launch]) -> None:
         self.launches, self.target = launches, device.target
@@ -54,7 +54,7 @@ class Recorder:
         self._run = device.bind(launches, self._ticks.ctypes.data)
         self.steps: list[_Step] = []
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: Sequence[Segment]) -> None:
         self._ticks[:] = 0
         start = time.perf_counter()
         self._run()

@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, core_schema
 
 from canter.api.protocol import Options
-from canter.decoding.settings import MAX_LOGPROBS
+from canter.decoding.job import MAX_LOGPROBS
 from canter.errors import RequestError
 
 MAX_ITEMS = 10_000

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from canter.engine.job import Token
+from canter.decoding.job import Token
 from canter.server.bodies import Object
 from canter.server.encoding import Deferred
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from canter.api.logs import plain_text
 from canter.api.protocol import Backend
-from canter.engine.job import Usage
+from canter.decoding.job import Usage
 from canter.server.budget import Budget
 from canter.server.failures import logger
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from canter.api.protocol import Chunk, Prepared, Request
 from canter.api.results import merge
-from canter.engine.job import Usage
+from canter.decoding.job import Usage
 from canter.server import sizes
 from canter.server.admission import Queue
 from canter.server.budget import Claim

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic_core import from_json, to_json
 
 from canter.api.protocol import Backend, Chunk, ModelInfo, ToolCallDelta
-from canter.engine.job import Token
+from canter.decoding.job import Token
 from canter.server.bodies import Generation, Object
 from canter.server.failures import Failure
 from canter.server.logprobs import listed

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from canter.decoding.settings import Constraint
+from canter.decoding.constraints import Constraint
 from canter.text.rules import MAX_SOURCE
 
 _MAX_GRAMMARS = 32

@@ -11,13 +11,14 @@ from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from canter.decoding.constraints import Constraint
 from canter.decoding.grammar import sources
 from canter.decoding.grammar.cache import Compiled, GrammarCache
 from canter.decoding.grammar.limits import OverLimit, check_cost, serialized
 from canter.decoding.grammar.matcher import Grammar, check, new_matcher
 from canter.decoding.grammar.sets import Sets, has_sets, unmarked
+from canter.decoding.grammar.shared import Room, SharedGrammar
 from canter.decoding.grammar.vocabulary import Vocabulary
-from canter.decoding.settings import Constraint
 from canter.errors import RequestError, UnsupportedError
 from canter.text.answer import AnswerFormat, ToolUse
 from canter.text.pieces import Pieces
@@ -119,18 +120,25 @@ class Grammars:
             parts = [unmarked(part) for part in marked]
             check_cost(parts)
         is_gbnf = field == "grammar" and sources.is_gbnf(value)
-        matcher = new_matcher(tokenizer, serialized(parts), is_gbnf)
-        grammar = Grammar(matcher, self._end_tokens, blamed)
-        grammar.copy().mask()  # so that a grammar which nothing can match fails before it is queued
-        for warning in matcher.get_grammar_warnings():
+        warnings: list[str] = []
+
+        def compile(room: Room) -> Constraint:
+            matcher = new_matcher(tokenizer, serialized(parts), room, is_gbnf)
+            grammar = Grammar(matcher, self._end_tokens, blamed)
+            grammar.copy().mask()  # so that a grammar which nothing can match fails before it is queued
+            warnings[:] = matcher.get_grammar_warnings()
+            if not any(map(has_sets, marked)):
+                return grammar
+            scout = new_matcher(LLTokenizer("byte"), serialized(marked), room, is_gbnf)
+            check(scout, blamed)
+            sets = Sets(grammar, scout, self.vocabulary())
+            sets.prepare()
+            return sets
+
+        start = SharedGrammar.start(compile)
+        for warning in warnings:
             _warn(warning)
-        if not any(map(has_sets, marked)):
-            return Compiled(grammar, size)
-        scout = new_matcher(LLTokenizer("byte"), serialized(marked), is_gbnf)
-        check(scout, blamed)
-        sets = Sets(grammar, scout, self.vocabulary())
-        sets.prepare()
-        return Compiled(sets, size)
+        return Compiled(start, size)
 
     def _indexed(self) -> LLTokenizer:
         with self._lock:

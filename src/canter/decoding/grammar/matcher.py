@@ -1,19 +1,19 @@
 """llguidance's matcher, as a constraint."""
 
-import ctypes
 import re
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from canter.decoding.grammar.limits import MAX_STACK_MEGABYTES
+from canter.decoding.grammar.shared import Room
 from canter.errors import RequestError
 
-_LIMITS = LLParserLimits(verbose_errors=False)
 # GBNF may need terminals of one character, and then the parser works for each byte of the whole vocabulary.
-_GBNF_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=20_000_000, max_items_in_row=50_000)
+_GBNF_LIMITS: dict[str, Any] = {"step_max_items": 20_000_000, "max_items_in_row": 50_000}
 _stack_size_lock = threading.Lock()  # the size is a setting of the whole process
 
 
@@ -34,9 +34,6 @@ class Grammar:
         check(self._matcher, self.field)
         return mask
 
-    def write_mask(self, address: int, size: int) -> None:
-        ctypes.memmove(address, self.mask().ljust(size, b"\0"), size)
-
     def advance(self, token: int) -> None:
         if token in self._end_tokens:
             if not self._matcher.is_accepting():
@@ -51,14 +48,15 @@ class Grammar:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
 
-def new_matcher(tokenizer: LLTokenizer, source: str, is_gbnf: bool = False) -> LLMatcher:
+def new_matcher(tokenizer: LLTokenizer, source: str, room: Room, is_gbnf: bool = False) -> LLMatcher:
     """Compiled on a thread whose stack is deep enough for this source.
 
     llguidance recurses through rules and `$ref`s, and overflowing its stack kills the process. A level takes up to
     4 KB, and under 1 KB for each character of its source.
     """
     megabytes = min(4 + len(source) // 1024, MAX_STACK_MEGABYTES)
-    limits = _GBNF_LIMITS if is_gbnf else _LIMITS
+    items = _GBNF_LIMITS if is_gbnf else {}
+    limits = LLParserLimits(max_lexer_states=room.states, step_lexer_fuel=room.fuel, verbose_errors=False, **items)
     with ThreadPoolExecutor(1, "canter-grammar") as thread:
         with _stack_size_lock:
             usual = threading.stack_size(megabytes << 20)

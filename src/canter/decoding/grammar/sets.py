@@ -5,7 +5,6 @@ In the scout's grammar a set may also begin with `SET_MARK`, so at each `[` the 
 A token is ruled out if it ends an item that came before, or if the scout can go on from it only to such an item.
 """
 
-import ctypes
 import json
 import re
 from collections.abc import Hashable, Iterator
@@ -87,8 +86,8 @@ class Sets:
     def copy(self) -> "Sets":
         return Sets(self._grammar.copy(), self._scout.deep_copy(), self._vocabulary, self._place)
 
-    def write_mask(self, address: int, size: int) -> None:
-        mask = bytearray(self._grammar.mask().ljust(size, b"\0"))
+    def mask(self) -> bytes:
+        mask = bytearray(self._grammar.mask())
         # Whether a set can have one more item does not depend on which of its values the last one took.
         outlooks: dict[Hashable, bool] = {}
         for token in self._suspects():
@@ -97,7 +96,7 @@ class Sets:
         if mask.count(0) == len(mask):
             field = self._grammar.field
             raise RequestError(f"{field} cannot be enforced: uniqueItems leaves no value for an item", field)
-        ctypes.memmove(address, bytes(mask), size)
+        return bytes(mask)
 
     def advance(self, token: int) -> None:
         self._grammar.advance(token)

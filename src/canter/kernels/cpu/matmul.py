@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from canter.compiler.language import *
-from canter.graph.batch import MAX_ROWS
 from canter.kernels.epilogue import Epilogue
 from canter.kernels.experts import Group
 from canter.kernels.matrices import Shape
@@ -18,7 +17,7 @@ def _multiply(
     epilogue: Epilogue, buffers: Rest, destination: Callable[[Value], tuple[Value, Value]],
 ) -> None:  # fmt: skip
     """One strip of each product. `destination` gives each input's row, and its run of `outputs` columns there."""
-    results = [scratch(f32, MAX_ROWS * STRIP) for _ in range(shape.products)]
+    results = [scratch(f32, shape.max_rows * STRIP) for _ in range(shape.products)]
     for index, result in enumerate(results):
         start = weights.strip((block * shape.strips + strip) * shape.products + index).start
         product(start, weights.stream_bytes, weights.blocks, inputs.first, inputs.stride, count, result)

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from canter.api.protocol import Backend, Chunk
-from canter.engine.job import Usage
+from canter.decoding.job import Usage
 from canter.errors import RequestError
 from canter.server.bodies import Body, Generation, Object, Positive
 from canter.server.failures import Failure

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from canter.api.protocol import Backend, Chunk, Completion, Request
-from canter.engine.job import Token
+from canter.decoding.job import Token
 from canter.errors import RequestError
 from canter.server.bodies import Alternatives, Count, Ids, Many, Object
 from canter.server.dialects.choices import ChoicesBody, ChoicesWriter

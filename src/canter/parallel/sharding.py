@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.errors import UnsupportedError
+from canter.graph.graph import Graph
 from canter.graph.ops import (
     Attention,
     Convolution,
@@ -29,9 +30,9 @@ from canter.graph.ops import (
     Pick,
     Route,
 )
-from canter.graph.shares import EmbedShare, FromOwner, Gather
-from canter.graph.tensor import Columns, Constant, Elementwise, Tensor, Vector, Wanted, in_order
+from canter.graph.tensor import Columns, Constant, Elementwise, Tensor, Vector, Wanted
 from canter.kernels.panels import STRIP
+from canter.parallel.ops import EmbedShare, FromOwner, Gather
 from canter.quant import Format, Weight
 from canter.runtime.rewrite import rowless
 
@@ -51,12 +52,10 @@ class Grain(NamedTuple):
 _STRIPS = Grain(STRIP, STRIP)
 
 
-def shard(
-    output: Tensor, formats: Mapping[Weight, Format], rank: int, ranks: int
-) -> tuple[Tensor, dict[Weight, Format]]:
-    """The graph that gives `rank` all of `output`, and the formats of the matrices in it."""
-    sharder = _Sharder(in_order(output), formats, rank, ranks)
-    return sharder.whole(output), sharder.formats
+def shard(graph: Graph, formats: Mapping[Weight, Format], rank: int, ranks: int) -> tuple[Graph, dict[Weight, Format]]:
+    """The graph that gives `rank` all of each output, and the formats of the matrices in it."""
+    sharder = _Sharder(graph.tensors, formats, rank, ranks)
+    return Graph({name: sharder.whole(output) for name, output in graph.outputs.items()}), sharder.formats
 
 
 def deal(width: int, grain: Grain, ranks: int) -> Runs:

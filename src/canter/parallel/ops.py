@@ -17,6 +17,10 @@ class EmbedShare(Embed):
     def tokens(self) -> int:
         return self.vocabulary
 
+    @property
+    def held(self) -> range:
+        return range(self.first, self.first + self.table.rows)
+
 
 @dataclass(frozen=True)
 class Gather(Op):

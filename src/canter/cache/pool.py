@@ -3,25 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from canter.devices.device import Memory
-from canter.graph.state import Units
-
 SPARE_BYTES = 32 << 20  # of free units that stay resident, to spare the next sequence its page faults
 
 
 class Pool:
     """A unit is held by running sequences, kept by the prefix cache, both, or free."""
 
-    def __init__(self, unit_bytes: int, budget: int, reserve: Callable[[int], Memory]) -> None:
-        capacity = budget // unit_bytes if unit_bytes else 0
-        self.unit_bytes = unit_bytes
-        self._buffer = reserve(capacity * unit_bytes)
-        self.units = Units(self._buffer.address, capacity)
+    def __init__(self, unit_bytes: int, give_back: Callable[[int], None]) -> None:
+        """`give_back` returns a free unit's memory to the system."""
+        self.unit_bytes, self._give_back = unit_bytes, give_back
         self._held: Counter[int] = Counter()
         self._references: Counter[int] = Counter()
         self._spare: list[int] = []
         self._returned: list[int] = []  # free units whose memory went back to the system
-        self.on_return: Callable[[int], None] = lambda unit: None
 
     @property
     def held_bytes(self) -> int:
@@ -56,13 +50,12 @@ class Pool:
             if len(self._spare) < 8 or len(self._spare) * self.unit_bytes < SPARE_BYTES:
                 self._spare.append(unit)
             else:
-                self._buffer.release(unit * self.unit_bytes, self.unit_bytes)
                 self._returned.append(unit)
-                self.on_return(unit)
+                self._give_back(unit)
 
     def close(self) -> None:
-        """Give back the addresses too: Windows charges for them, and a closed model may be kept."""
-        del self._buffer
+        """The memory is about to go as a whole, and nothing here may keep it."""
+        self._give_back = lambda unit: None
 
 
 def _decrement(counts: Counter[int], unit: int) -> int:

@@ -1,20 +1,21 @@
 """The default drafter. It learns what each source of guesses is worth and what rows cost, and buys what pays."""
 
 import heapq
-from collections.abc import Hashable, Iterator, Sequence
+from collections import abc
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from canter.decoding.answer import Answer
-from canter.decoding.drafter import Drafter, depth_limit
-from canter.decoding.jacobi import JacobiSettings, Window
-from canter.decoding.matches import LONGEST, ORDERS, Match, Matches
-from canter.decoding.pricing import Prices
-from canter.decoding.trees import Path, paths_of, tree_of, usable_prefixes
+from canter.decoding.sequence import Sequence
 from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
+from canter.lookahead.drafter import Drafter
+from canter.lookahead.jacobi import JacobiSettings, Window
+from canter.lookahead.matches import LONGEST, ORDERS, Match, Matches
+from canter.lookahead.pricing import Prices
+from canter.lookahead.trees import Path, paths_of, tree_of, usable_prefixes
 
 MOST_GUESSES = 15  # for one answer
 MOST_PREDICTIONS = 20_000  # for one answer, after which the recycled ones are forgotten and learned again
@@ -53,22 +54,22 @@ class Auto(Drafter):
     def __init__(self, jacobi: JacobiSettings) -> None:
         self._jacobi, self._prices, self._steps = jacobi, Prices(), 0
         self._resting = False
-        self._texts: WeakKeyDictionary[Answer, _Text] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[Sequence, _Text] = WeakKeyDictionary()
         self._rates: dict[_Kind, tuple[float, int]] = {}  # how often right, and out of how many
 
-    def propose(self, answers: Sequence[Answer], rows: int, spare: int) -> list[Tree]:
+    def propose(self, sequences: abc.Sequence[Sequence], rows: int, spare: int) -> list[Tree]:
         """Take guesses from the likeliest down, and keep as many as give the most expected tokens a second."""
         self._steps += 1
-        self._prices.set_context(len(answers[0].tokens))
+        self._prices.set_context(len(sequences[0].tokens))
         exploring = self._steps % EXPLORATION == 0
         self._resting = (
-            len(answers) > CROWD and not exploring and self._prices.growth(rows + min(spare, 1)) > 1 + DEAR / rows
+            len(sequences) > CROWD and not exploring and self._prices.growth(rows + min(spare, 1)) > 1 + DEAR / rows
         )
         if self._resting:
-            return super().propose(answers, rows, spare)
+            return [Tree()] * len(sequences)
         bought: list[tuple[int, Path]] = []
         tokens, seconds, best, kept = float(rows), 1.0, float(rows), 0
-        for index, path, chance in self._guesses(answers):
+        for index, path, chance in self._guesses(sequences):
             if len(bought) == spare:
                 break
             bought.append((index, path))
@@ -77,20 +78,20 @@ class Auto(Drafter):
                 best, kept = tokens / seconds, len(bought)
             elif tokens / seconds < 0.97 * best or len(bought) > kept + 2:
                 break
-        paths: list[list[Path]] = [[] for _ in answers]
+        paths: list[list[Path]] = [[] for _ in sequences]
         for index, path in bought[: kept + exploring]:
             paths[index].append(path)
-        if len(answers) == 1:
-            paths[0] += self._window(answers[0], rows + len(paths[0]), spare - len(paths[0]))
+        if len(sequences) == 1:
+            paths[0] += self._window(sequences[0], rows + len(paths[0]), spare - len(paths[0]))
         return [tree_of(each) for each in paths]
 
-    def observe(self, answer: Answer, tree: Tree, choices: Sequence[Choice], path: Sequence[int]) -> None:
+    def observe(self, sequence: Sequence, tree: Tree, choices: abc.Sequence[Choice], path: abc.Sequence[int]) -> None:
         if self._resting:
             return
-        text = self._text(answer)  # which first holds the older predictions against the new tokens
+        text = self._text(sequence)  # which first holds the older predictions against the new tokens
         if len(text.predictions) > MOST_PREDICTIONS:
             text.predictions.clear()
-        before, root = answer.tokens[max(len(answer.tokens) - len(path) - 3, 0)], answer.tokens[-len(path) - 2]
+        before, root = sequence.tokens[max(len(sequence.tokens) - len(path) - 3, 0)], sequence.tokens[-len(path) - 2]
         pairs = [(before, root)]
         for token, parent in zip(*tree, strict=True):
             pairs.append((pairs[parent + 1][1], token))
@@ -102,21 +103,21 @@ class Auto(Drafter):
     def timed(self, answers: int, rows: int, seconds: float) -> None:
         self._prices.learn(answers, rows, seconds)
 
-    def _guesses(self, answers: Sequence[Answer]) -> Iterator[tuple[int, Path, float]]:
+    def _guesses(self, sequences: abc.Sequence[Sequence]) -> Iterator[tuple[int, Path, float]]:
         """Every answer's possible guesses, with the chance that each is reached and right, likeliest first."""
-        texts, counts, order = [self._text(answer) for answer in answers], [0] * len(answers), count()
-        forced = [tuple(answer.constraint.forced()) if answer.constraint else () for answer in answers]
+        texts, counts, order = [self._text(sequence) for sequence in sequences], [0] * len(sequences), count()
+        forced = [tuple(sequence.cursor.forced) if sequence.cursor else () for sequence in sequences]
         heap: list[tuple[float, int, int, Path, _State]] = []
 
         def expand(index: int, path: Path, state: _State, chance: float) -> None:
-            if len(path) >= depth_limit(answers[index]):
+            if len(path) >= sequences[index].guess_depth():
                 return
             if len(path) < len(forced[index]) and path == forced[index][: len(path)]:
                 rates = {forced[index][len(path)]: 0.95}  # the text is certain, though not how it is cut into tokens
             else:
                 rates = {token: self._rate(kind) for token, kind in self._candidates(texts[index], state).items()}
             for token, rate in rates.items():
-                if token not in answers[index].end_tokens:
+                if token not in sequences[index].job.end_tokens:
                     heapq.heappush(heap, (-chance * rate, next(order), index, (*path, token), state))
 
         for index, text in enumerate(texts):
@@ -149,13 +150,13 @@ class Auto(Drafter):
     def _rate(self, kind: _Kind) -> float:
         return self._rates.get(kind, kind)[0]
 
-    def _text(self, answer: Answer) -> _Text:
+    def _text(self, sequence: Sequence) -> _Text:
         """Brought up to date. Every new token tests the candidates for it, whether or not they were bought."""
-        tokens, text = answer.tokens, self._texts.get(answer)
+        tokens, text = sequence.tokens, self._texts.get(sequence)
         if text is None:
             matches, ending = Matches(tokens), tuple(tokens[-ORDERS[0] :])
             state = _State(ending, matches.following(Match(), ending))
-            text = self._texts[answer] = _Text(matches, state, len(tokens), answer.sampling.temperature > 0)
+            text = self._texts[sequence] = _Text(matches, state, len(tokens), sequence.job.sampling.temperature > 0)
         for position in range(text.length, len(tokens)):
             for token, kind in self._candidates(text, text.state).items():
                 rate, seen = self._rates.get(kind, (kind[0], PRIOR_WEIGHT))
@@ -164,16 +165,20 @@ class Auto(Drafter):
             text.state, text.length = _after(text, text.state, tokens[position]), position + 1
         return text
 
-    def _window(self, answer: Answer, rows: int, spare: int) -> list[Path]:
+    def _window(self, sequence: Sequence, rows: int, spare: int) -> list[Path]:
         """The Jacobi window's rows, if they are all but free."""
         size, price = self._jacobi.window * (self._jacobi.ngram - 1) - 1, 1.0
         for row in range(rows + 1, rows + min(size, spare) + 1):
             if (price := price * self._prices.growth(row)) > CHEAP_WINDOW:
                 return []
-        text = self._texts[answer]
-        text.window = text.window or Window(answer, self._jacobi)
+        text = self._texts[sequence]
+        text.window = text.window or Window(sequence, self._jacobi)
         columns = text.window.columns() if size <= spare else ()
-        return [path for column in columns for path in usable_prefixes(column, depth_limit(answer), answer.end_tokens)]
+        return [
+            path
+            for column in columns
+            for path in usable_prefixes(column, sequence.guess_depth(), sequence.job.end_tokens)
+        ]
 
 
 def _after(text: _Text, state: _State, token: int) -> _State:

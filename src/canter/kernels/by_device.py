@@ -17,7 +17,7 @@ from canter.quant import Format
 
 
 @dataclass(frozen=True)
-class Nests:
+class DeviceKernels:
     packing: type[Packed]
     streams: Callable[[Format, int, int, Target], Streams]
     routines: Callable[[Format], list[Kernel]]  # which the matmuls take before their weights
@@ -27,13 +27,23 @@ class Nests:
     finish_attention: Callable[..., Kernel]
 
 
-def nests_for(target: Target) -> Nests:
+def kernels_for(target: Target) -> DeviceKernels:
     if target is CUDA:
-        return Nests(
-            pieces.Pieced, pieces.streams, lambda _: [], cuda_matmul.matmul, cuda_matmul.expert_matmul,
-            cuda_attention.ThreadTile, cuda_attention.finish_attention,
-        )  # fmt: skip
-    return Nests(
-        Packed, Streams.of, lambda format: [product(format=format)], matmul.matmul, matmul.expert_matmul,
-        attention.RegisterTile, attention.finish_attention,
-    )  # fmt: skip
+        return DeviceKernels(
+            packing=pieces.Pieced,
+            streams=pieces.streams,
+            routines=lambda format: [],
+            matmul=cuda_matmul.matmul,
+            expert_matmul=cuda_matmul.expert_matmul,
+            tiling=cuda_attention.ThreadTile,
+            finish_attention=cuda_attention.finish_attention,
+        )
+    return DeviceKernels(
+        packing=Packed,
+        streams=Streams.of,
+        routines=lambda format: [product(format=format)],
+        matmul=matmul.matmul,
+        expert_matmul=matmul.expert_matmul,
+        tiling=attention.RegisterTile,
+        finish_attention=attention.finish_attention,
+    )

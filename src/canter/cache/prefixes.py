@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from canter.engine.pool import Pool
+from canter.cache.pool import Pool
 from canter.graph.batch import PAGE
 
 Kept = dict[Pool, Sequence[int]]  # units that the tree has a reference to

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from canter.devices.device import Device, Launch
-from canter.devices.ranks import Ranks
+from canter.devices.device import Launch
 from canter.graph.batch import MAX_ROWS
-from canter.graph.shares import FromOwner, Gather
-from canter.graph.state import StateMemory
 from canter.graph.tensor import Tensor
 from canter.kernels.cpu import gathering
 from canter.kernels.epilogue import Epilogue
-from canter.runtime.plan import Plan
-from canter.runtime.program import Program
+from canter.parallel.ops import FromOwner, Gather
+from canter.parallel.ranks import Ranks
+from canter.runtime import Plan, Program, State, WeightStore
 
 _Routine = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64, ctypes.c_void_p)
 
@@ -28,10 +26,10 @@ def gathers_of(plan: Plan) -> list[Gather]:
 class RankProgram(Program):
     """An exchange is a stage that calls back into Python, so a step is still one native call."""
 
-    def __init__(self, plan: Plan, device: Device, memory: StateMemory, context: int, ranks: Ranks) -> None:
+    def __init__(self, plan: Plan, store: WeightStore, state: State, context: int, ranks: Ranks) -> None:
         self._rank, self._gathers = ranks.rank, gathers_of(plan)
         floats = [[op.parts * width for width in op.widths] for op in self._gathers]
-        self._pieces = device.share(4 * MAX_ROWS * max(map(sum, floats), default=1))
+        self._pieces = store.device.share(4 * MAX_ROWS * max(map(sum, floats), default=1))
         pieces = self._pieces.bytes.view(np.float32)
 
         def exchange(arguments: Any, item: int, scratch: int) -> int:
@@ -43,7 +41,7 @@ class RankProgram(Program):
             return 0
 
         self._exchange = _Routine(exchange)
-        super().__init__(plan, device, memory, context)
+        super().__init__(plan, store, state, context)
 
     def _other_launches(self, head: Tensor, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
         match op := head.op:
@@ -56,6 +54,6 @@ class RankProgram(Program):
                 yield Launch(kernel, [count, self._pieces.address, *buffers])
             case FromOwner(firsts):
                 kernel = gathering.from_owner(firsts=firsts, epilogue=epilogue)
-                yield Launch(kernel, [count, self.inputs.rows, *self._floats(head), *buffers])
+                yield Launch(kernel, [count, self.batch.rows, *self._floats(head), *buffers])
             case _:
                 raise NotImplementedError(op)

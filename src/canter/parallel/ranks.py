@@ -1,6 +1,7 @@
 """The processes that an MPI launcher started. Rank 0 leads: it sends orders, and the others answer some of them."""
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
@@ -13,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.devices.machine import usable_cores
+from canter.devices.scheduling import yield_function
 from canter.errors import UnsupportedError
 
 SPIN_SECONDS = 0.001
 ALERT_SECONDS = 0.02  # of waiting for a message before a rank starts to nap: well over the gap between two steps
 NAP_SECONDS = 0.005
 SILENCE_SECONDS = 300  # within a step, after which a rank counts as lost, though the launcher has not seen it die
+_yield_core = ctypes.CFUNCTYPE(ctypes.c_int)(yield_function())
 
 
 class Ranks:
@@ -45,7 +48,7 @@ class Ranks:
         self._unanswered: list[int] = []
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         neighbours = [theirs for where, theirs in self._world.allgather((host, cores)) if where == host]
-        self.on_host = len(neighbours)  # ranks, this one among them
+        self.on_machine = len(neighbours)  # ranks, this one among them
         self._rivals = sum(not cores.isdisjoint(theirs) for theirs in neighbours)
         if self.rank == 0:
             atexit.register(self.order, None)
@@ -104,7 +107,7 @@ def _polls(ready: Callable[[], bool]) -> Iterator[float]:
     start = time.monotonic()
     while not ready():
         if (waited := time.monotonic() - start) > SPIN_SECONDS:
-            os.sched_yield()  # the rank that it waits for may need this very core
+            _yield_core()  # the rank that it waits for may need this very core
         yield waited
 
 

@@ -1,14 +1,15 @@
 """Lookahead decoding by Jacobi iteration (Fu, Bailis, Stoica and Zhang, 2024)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import abc
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from canter.decoding.answer import Answer
-from canter.decoding.drafter import Drafter, depth_limit
-from canter.decoding.trees import Path, paths_of, tree_of, usable_prefixes
+from canter.decoding.sequence import Sequence
 from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
+from canter.lookahead.drafter import Drafter
+from canter.lookahead.trees import Path, paths_of, tree_of, usable_prefixes
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class Window:
     of its own column hanging from it. That is the paper's attention mask, as a tree.
     """
 
-    def __init__(self, answer: Answer, settings: JacobiSettings) -> None:
-        self._settings, tokens = settings, answer.tokens
+    def __init__(self, sequence: Sequence, settings: JacobiSettings) -> None:
+        self._settings, tokens = settings, sequence.tokens
         # Any tokens will do to start from.
         self._iterates = [
             [tokens[(level - column * settings.ngram) % len(tokens)] for column in range(settings.window)]
@@ -60,18 +61,20 @@ class Jacobi(Drafter):
 
     def __init__(self, settings: JacobiSettings) -> None:
         self._settings = settings
-        self._windows: WeakKeyDictionary[Answer, Window] = WeakKeyDictionary()
+        self._windows: WeakKeyDictionary[Sequence, Window] = WeakKeyDictionary()
 
-    def propose(self, answers: Sequence[Answer], rows: int, spare: int) -> list[Tree]:
-        return [tree_of(list(dict.fromkeys(self._paths(answer)))[: spare // len(answers)]) for answer in answers]
+    def propose(self, sequences: abc.Sequence[Sequence], rows: int, spare: int) -> list[Tree]:
+        return [
+            tree_of(list(dict.fromkeys(self._paths(sequence)))[: spare // len(sequences)]) for sequence in sequences
+        ]
 
-    def observe(self, answer: Answer, tree: Tree, choices: Sequence[Choice], path: Sequence[int]) -> None:
-        if window := self._windows.get(answer):
-            window.advance(answer.tokens[-len(path) - 2], dict(zip(paths_of(tree), choices, strict=True)))
+    def observe(self, sequence: Sequence, tree: Tree, choices: abc.Sequence[Choice], path: abc.Sequence[int]) -> None:
+        if window := self._windows.get(sequence):
+            window.advance(sequence.tokens[-len(path) - 2], dict(zip(paths_of(tree), choices, strict=True)))
 
-    def _paths(self, answer: Answer) -> Iterator[Path]:
-        if answer not in self._windows:
-            self._windows[answer] = Window(answer, self._settings)
-        window = self._windows[answer]
-        for tokens in (*reversed(window.pool.get(answer.tokens[-1], {})), *window.columns()):
-            yield from usable_prefixes(tokens, depth_limit(answer), answer.end_tokens)
+    def _paths(self, sequence: Sequence) -> Iterator[Path]:
+        if sequence not in self._windows:
+            self._windows[sequence] = Window(sequence, self._settings)
+        window = self._windows[sequence]
+        for tokens in (*reversed(window.pool.get(sequence.tokens[-1], {})), *window.columns()):
+            yield from usable_prefixes(tokens, sequence.guess_depth(), sequence.job.end_tokens)

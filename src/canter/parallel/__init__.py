@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model split over the ranks of an MPI launch."""
