@@ -22,7 +22,7 @@ TOKENS = np.array(TOKENS[:12])
 
 def run_rank(output):
     """Yields its part of each gather, and is sent everybody's. The last thing that it yields is the logits."""
-    values = {}
+    values, named = {}, {}
     for tensor in in_order(output):
         inputs = [values[used] for used in tensor.inputs]
         match tensor.op:
@@ -36,7 +36,7 @@ def run_rank(output):
                 owners = np.searchsorted(firsts, TOKENS, side="right") - 1
                 result = inputs[0].reshape(len(TOKENS), len(firsts), -1)[np.arange(len(TOKENS)), owners]
             case _:
-                result = reference._meaning(tensor, TOKENS.tolist(), *inputs)
+                result = reference._meaning(tensor, TOKENS.tolist(), *inputs, named=named)
         values[tensor] = np.broadcast_to(result.astype(np.float32), (len(TOKENS), tensor.width))
     yield values[output]
 

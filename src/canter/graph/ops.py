@@ -92,11 +92,22 @@ class Attention(Op):
     window: int | None
     softcap: float | None
     latent: int | None = None  # the values are this many last elements of the keys, and are not kept again
+    sinks: Weight | None = None
+    name: str | None = None  # by which other layers read its keys and values
 
     @property
     def state_size(self) -> int:
         """Numbers kept for each token."""
         return (1 if self.latent else 2) * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class SharedAttention(Attention):
+    """Queries alone, over the keys and values that the layer called `name` keeps."""
+
+    @property
+    def state_size(self) -> int:
+        return 0
 
 
 class Recurrent(Op):
@@ -216,10 +227,14 @@ def attention(
     rope: Rope | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Weight | None = None,
+    name: str | None = None,
 ) -> Tensor:
     """Causal attention over a float16 cache. A token sees the last `window` keys, its own among them.
 
     For latent attention, `values` is a number: each value is that many last elements of its key.
+    `sinks` has one more logit for each head, which counts only in the softmax's denominator.
+    A layer with a `name` lends its keys and values to `shared_attention`.
     """
     _expect_multiple(keys.width, head_size, "the keys' width")
     _expect_multiple(queries.width, keys.width, "the queries' width")
@@ -228,15 +243,37 @@ def attention(
         assert values <= head_size
     elif values.width != keys.width:
         raise ModelError(f"the model's keys are {keys.width} wide, but its values are {values.width}")
-    if rope and not 0 < 2 * len(rope.frequencies) <= head_size:
-        raise ModelError(f"the rotary embedding covers {2 * len(rope.frequencies)} elements of a head of {head_size}")
+    _expect_rope_within(rope, head_size)
     if window is not None and window < 1:
         raise ModelError(f"the sliding window is {window}")
     heads, kv_heads = queries.width // head_size, keys.width // head_size
-    op = Attention(heads, kv_heads, head_size, head_size**-0.5 if scale is None else scale, rope, window, softcap)
+    if sinks:
+        expect(sinks, heads)
+    scale = head_size**-0.5 if scale is None else scale
+    op = Attention(heads, kv_heads, head_size, scale, rope, window, softcap, sinks=sinks, name=name)
     if isinstance(values, int):
         return Tensor(replace(op, latent=values), (queries, keys), heads * values)
     return Tensor(op, (queries, keys, values), queries.width)
+
+
+def shared_attention(
+    queries: Tensor,
+    name: str,
+    *,
+    kv_heads: int,
+    head_size: int,
+    scale: float,
+    rope: Rope | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """Attention over the keys and values of the layer called `name`, whose KV heads and window these must be.
+
+    That layer is one that `queries` depend on, or is in a graph that shares this one's state and has already run.
+    """
+    _expect_multiple(queries.width, kv_heads * head_size, "the queries' width")
+    _expect_rope_within(rope, head_size)
+    op = SharedAttention(queries.width // head_size, kv_heads, head_size, scale, rope, window, None, name=name)
+    return Tensor(op, (queries,), queries.width)
 
 
 def convolve(x: Tensor, taps: Weight) -> Tensor:
@@ -299,6 +336,11 @@ def softplus(x: Tensor) -> Tensor:
 
 def _apply(function: Function, x: Tensor) -> Tensor:
     return Tensor(Elementwise(function), (x,), x.width)
+
+
+def _expect_rope_within(rope: Rope | None, head_size: int) -> None:
+    if rope and not 0 < 2 * len(rope.frequencies) <= head_size:
+        raise ModelError(f"the rotary embedding covers {2 * len(rope.frequencies)} elements of a head of {head_size}")
 
 
 def _expect_multiple(width: int, unit: int, what: str) -> None:

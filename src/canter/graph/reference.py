@@ -19,6 +19,7 @@ from canter.graph.ops import (
     Pick,
     Rope,
     Route,
+    SharedAttention,
 )
 from canter.graph.tensor import Columns, Constant, Elementwise, Function, Input, Tensor, Vector, Wanted, in_order
 
@@ -41,7 +42,10 @@ def logits(graph: Graph, tokens: Sequence[int]) -> Array:
 
 
 def evaluate(output: Tensor, tokens: Sequence[int], **supplied: Array) -> Array:
-    """`output` at every position, in float32 throughout: no activation is quantized, and no key is rounded."""
+    """`output` at every position, in float32 throughout: no activation is quantized, and no key is rounded.
+
+    `supplied` has the graph's inputs, and what is `kept` by any layer of another graph that this one reads.
+    """
     order = in_order(output)
     last_use = {used: tensor for tensor in order for used in tensor.inputs}
     values: dict[Tensor, Array] = {}
@@ -49,13 +53,13 @@ def evaluate(output: Tensor, tokens: Sequence[int], **supplied: Array) -> Array:
         if isinstance(tensor.op, Input):
             result = supplied[tensor.op.name]
         else:
-            result = _meaning(tensor, list(tokens), *(values[used] for used in tensor.inputs))
+            result = _meaning(tensor, list(tokens), *(values[used] for used in tensor.inputs), named=supplied)
         values[tensor] = np.broadcast_to(result.astype(np.float32, copy=False), (len(tokens), tensor.width))
         values = {known: value for known, value in values.items() if last_use.get(known) is not tensor}
     return values[output]
 
 
-def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array) -> Array:
+def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str, Array]) -> Array:
     match tensor.op:
         case Constant(value):
             return np.array(value, np.float32)
@@ -82,8 +86,12 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array) -> Array:
             return _linear(op, *inputs)
         case Normalize() as op:
             return _normalize(op, *inputs)
+        case SharedAttention(name=str(name)) as op:
+            return _attention(op, inputs[0], named[name])
         case Attention() as op:
-            return _attention(op, *inputs)
+            keys_and_values = kept(op, *inputs[1:])
+            named |= {op.name: keys_and_values} if op.name else {}
+            return _attention(op, inputs[0], keys_and_values)
         case Convolution(taps):
             return _convolve(taps.values(), *inputs)
         case GatedRecurrence():
@@ -139,16 +147,26 @@ def _rotate(rope: Rope | None, heads: Array) -> Array:
     return np.concatenate([turned.real, turned.imag, heads[..., 2 * half :]], axis=-1).astype(np.float32)
 
 
-def _attention(op: Attention, *inputs: Array) -> Array:
-    length = len(inputs[0])
-    queries, keys, *values = (x.reshape(length, -1, op.head_size).swapaxes(0, 1) for x in inputs)
-    keys = np.repeat(_rotate(op.rope, keys), op.heads // op.kv_heads, axis=0)
-    scores = _rotate(op.rope, queries) @ keys.swapaxes(1, 2) * op.scale
+def _by_head(op: Attention, x: Array) -> Array:
+    return x.reshape(len(x), -1, op.head_size).swapaxes(0, 1)
+
+
+def kept(op: Attention, keys: Array, *values: Array) -> Array:
+    """[turned keys and then any values, KV head, position, element]."""
+    return np.stack([_rotate(op.rope, _by_head(op, keys)), *(_by_head(op, each) for each in values)])
+
+
+def _attention(op: Attention, queries: Array, keys_and_values: Array) -> Array:
+    length = len(queries)
+    keys, *values = keys_and_values.repeat(op.heads // op.kv_heads, axis=1)
+    scores = _rotate(op.rope, _by_head(op, queries)) @ keys.swapaxes(1, 2) * op.scale
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
     age = np.arange(length)[:, None] - np.arange(length)
     scores = np.where((age >= 0) & (age < (op.window or length)), scores, -np.inf)
-    mixed = _softmax(scores) @ (keys[..., -op.latent :] if op.latent else values[0].repeat(op.heads // op.kv_heads, 0))
+    if op.sinks:
+        scores = np.dstack([scores, op.sinks.values()[:, None].repeat(length, axis=1)])
+    mixed: Array = _softmax(scores)[..., :length] @ (keys[..., -op.latent :] if op.latent else values[0])
     return mixed.swapaxes(0, 1).reshape(length, -1)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from canter.errors import ModelError
 from canter.graph.batch import PAGE
 from canter.graph.graph import Graph
-from canter.graph.ops import Attention, Recurrent
+from canter.graph.ops import Attention, Recurrent, SharedAttention
 from canter.graph.tensor import Tensor
 
 
@@ -24,12 +25,30 @@ class StateLayout:
         """For each pool: those of pages, and last that of slots."""
         return *self.page_bytes, self.slot_bytes
 
+    def keeper(self, tensor: Tensor) -> Tensor:
+        """The layer whose keys and values an attention layer reads: itself, unless it shares another's."""
+        if not isinstance(op := tensor.op, SharedAttention):
+            return tensor
+        needed = op.name, op.kv_heads, op.head_size, op.window, None
+        for other in self.offsets:
+            own = other.op
+            if isinstance(own, Attention) and (own.name, own.kv_heads, own.head_size, own.window, own.latent) == needed:
+                return other
+        raise ModelError(
+            f"a layer reads the keys of {op.name}, but the model has no such layer with {op.kv_heads} KV heads of "
+            f"{op.head_size} and a window of {op.window}"
+        )
+
     @staticmethod
-    def of(graph: Graph) -> "StateLayout":
+    def of(*graphs: Graph) -> "StateLayout":
+        """Programs of these graphs, which are those of their plans, may share one `State`.
+
+        A graph's layers and new windows come after those of the graphs before it, which keep their places.
+        """
         pages: dict[int | None, int] = {}
         offsets, slot_bytes, short_length = {}, 0, None
-        for tensor in graph.tensors:
-            if isinstance(op := tensor.op, Attention):
+        for tensor in (tensor for graph in graphs for tensor in graph.tensors):
+            if isinstance(op := tensor.op, Attention) and not isinstance(op, SharedAttention):
                 offsets[tensor] = pages.get(op.window, 0)
                 pages[op.window] = offsets[tensor] + 2 * PAGE * op.state_size
                 short_length = short_length or (op.rope.short_length if op.rope else None)

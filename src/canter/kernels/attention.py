@@ -45,6 +45,18 @@ def _oldest(position: Value, window: int | None) -> Value:
 
 
 @kernel
+def wanted_rows(count: Ptr[i64], wanted: Ptr[i64], rows: Table[Row], result: Table[Row]) -> None:
+    """The wanted rows as a step of their own. They are the last of each segment, so its tree stays whole."""
+    for _ in parallel(1):
+        for index in loop(count[0]):
+            row, dropped = rows[wanted[index]], wanted[index] - index
+            result[index] = tuple(
+                getattr(row, field) - dropped if field in ("end", "stop") else getattr(row, field)
+                for field in Row._fields
+            )
+
+
+@kernel
 def plan_attention(
     count: Ptr[i64], rows: Table[Row], enough: Value, work_count: Ptr[i64], work: Table[Work],
     partials: Table[Partials], *, most: int, window: int | None, max_rows: int,
@@ -91,6 +103,14 @@ def fold(state: Ptr[f32], largest: Value, weight: Value) -> tuple[Value, Value]:
     """Take in a chunk's largest score and total weight, and return the factors of the old and the new sums."""
     state[0], state[1], factors = folded((state[0], state[1]), (largest, weight))
     return factors[0], factors[1]
+
+
+def share_of(largest: Value, weight: Value, sink: Value | None) -> Value:
+    """The factor that makes a query's sums its result. A sink is one more key, with that score and a value of zero."""
+    if sink is None:
+        return 1.0 / weight
+    _, weight, factors = folded((largest, weight), (sink, full(1.0, f32)))
+    return factors[0] / weight
 
 
 def capped(scores: Value, softcap: float | None) -> Value:

@@ -72,30 +72,50 @@ def store_keys(
     Queries leave as [KV head, row, group, element].
     """
     size, lanes = heads.size, vector_lanes(math.gcd(heads.size, half, 16))
-
-    def turn(row: Value, source: Ptr[f32], result: Ptr[f32], factor: float) -> None:
-        for index in team_loop(0, half, lanes):
-            cosine, sine = (angles.load((2 * row + part) * half + index, lanes) for part in range(2))
-            x, y = source.load(index, lanes), source.load(half + index, lanes)
-            result.store(index, fma(x, cosine, -(y * sine)) * factor)
-            result.store(half + index, fma(y, cosine, x * sine) * factor)
-        for index in team_loop(2 * half, size, lanes):
-            result.store(index, source.load(index, lanes) * factor)
-
     for item in parallel(heads.keys * count[0], threads_for(size)):
         head, row = item // count[0], item % count[0]
         page, place = heads.pages_of(tables, rows[row])[rows[row].place // PAGE], rows[row].place % PAGE
         key, value = scratch(f32, size), values[row] + head * size
-        turn(row, keys[row] + head * size, key, 1.0)
+        _turn(keys[row] + head * size, key, angles + 2 * row * half, size, half, 1.0)
         for index in team_loop(0, size, lanes):
             halves = _finite_halves(key.load(index, lanes))
             for lane in range(lanes):
                 heads.keys_at(layer, page, head)[(index + lane) * PAGE + place] = halves[lane]
             if not heads.latent:
                 heads.values_at(layer, page, head).store(place * size + index, _finite_halves(value.load(index, lanes)))
-        for member in warps(heads.group):
-            query = queries[row] + (head * heads.group + member) * size
-            turn(row, query, turned_queries + (item * heads.group + member) * size, scale)
+        _turn_group(item, count[0], queries, turned_queries, angles, heads, half, scale)
+
+
+@kernel
+def turn_queries(
+    count: Ptr[i64], angles: Ptr[f32], turned_queries: Ptr[f32], queries: Rows[f32],
+    *, heads: Heads, half: int, scale: float,
+) -> None:  # fmt: skip
+    """What is left of `store_keys` for a layer that reads another's keys."""
+    for item in parallel(heads.keys * count[0], threads_for(heads.size)):
+        _turn_group(item, count[0], queries, turned_queries, angles, heads, half, scale)
+
+
+def _turn_group(
+    item: Value, rows: Value, queries: Rows[f32], result: Ptr[f32], angles: Ptr[f32], heads: Heads, half: int,
+    scale: float,
+) -> None:  # fmt: skip
+    """An item is one row's queries for one KV head."""
+    head, row, size = item // rows, item % rows, heads.size
+    for member in warps(heads.group):
+        query = queries[row] + (head * heads.group + member) * size
+        _turn(query, result + (item * heads.group + member) * size, angles + 2 * row * half, size, half, scale)
+
+
+def _turn(source: Ptr[f32], result: Ptr[f32], angles: Ptr[f32], size: int, half: int, factor: float) -> None:
+    lanes = vector_lanes(math.gcd(size, half, 16))
+    for index in team_loop(0, half, lanes):
+        cosine, sine = angles.load(index, lanes), angles.load(half + index, lanes)
+        x, y = source.load(index, lanes), source.load(half + index, lanes)
+        result.store(index, fma(x, cosine, -(y * sine)) * factor)
+        result.store(half + index, fma(y, cosine, x * sine) * factor)
+    for index in team_loop(2 * half, size, lanes):
+        result.store(index, source.load(index, lanes) * factor)
 
 
 def _finite_halves(x: Value) -> Value:

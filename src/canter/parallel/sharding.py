@@ -178,10 +178,8 @@ class _Sharder:
                 return Tensor(op, (alike(inputs[0]),), width)
             case Mix() if _parts(inputs[0]) == inputs[1].width // 2:
                 return Tensor(op, (self._run(inputs[0], runs), self.whole(inputs[1])), width)
-            case Attention(head_size=size):
-                queries, keys, *values = map(alike, inputs)
-                op = replace(op, heads=queries.width // size, kv_heads=keys.width // size)
-                return Tensor(op, (queries, keys, *values), width)
+            case Attention():
+                return Tensor(_heads(op, own, tensor.width), tuple(map(alike, inputs)), width)
             case DeltaRule(key_heads, key_size, size):
                 used = [key_heads[run.start // size : run.stop // size] for run in runs]
                 spans = tuple(range(min(heads) * key_size, (max(heads) + 1) * key_size) for heads in used)
@@ -247,6 +245,17 @@ def _cover(tensor: Tensor, run: range) -> range:
         case _:
             unit = 1
     return range(run.start // unit * unit, -(-run.stop // unit) * unit)
+
+
+def _heads(op: Attention, run: range, width: int) -> Attention:
+    """The heads that make a run of the columns. A name gains its KV heads, so a layer never reads the wrong ones."""
+    heads, kv_heads = (
+        range(run.start * count // width, -(-run.stop * count // width)) for count in (op.heads, op.kv_heads)
+    )
+    name = op.name and f"{op.name}[{kv_heads.start}:{kv_heads.stop}]"
+    return replace(
+        op, heads=len(heads), kv_heads=len(kv_heads), sinks=op.sinks and _elements(op.sinks, heads), name=name
+    )
 
 
 def _gathered(share: Tensor, runs: Runs, widths: list[int], parts: int = 1) -> Tensor:

@@ -1,9 +1,11 @@
 """The launches of a model's attention layers, and the work that the layers share."""
 
 from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 from canter.devices.device import Launch, Memory
-from canter.graph.ops import Attention, Rope
+from canter.graph.batch import Row
+from canter.graph.ops import Attention, Rope, SharedAttention
 from canter.graph.tensor import Tensor
 from canter.kernels import attention, pages
 from canter.kernels.attention import MAX_PARTIALS, TRAILER, Partials, Work
@@ -15,6 +17,13 @@ from canter.runtime.state import State
 from canter.runtime.store import WeightStore
 
 
+class _Step(NamedTuple):
+    """The addresses of the number of rows that a layer runs on, and of those rows."""
+
+    size: int
+    rows: int
+
+
 class AttentionLayers:
     def __init__(self, state: State, batch: Batch, store: WeightStore) -> None:
         assert batch.max_rows <= MAX_PARTIALS
@@ -24,28 +33,40 @@ class AttentionLayers:
         self.preparations: list[Launch] = []  # to run once a step, before any layer
 
     def launches(
-        self, tensor: Tensor, op: Attention, inputs: list[int], epilogue: Epilogue, buffers: list[int]
+        self, tensor: Tensor, op: Attention, inputs: list[int], epilogue: Epilogue, buffers: list[int], narrow: bool
     ) -> Iterator[Launch]:
-        heads, step = self._state.heads(op), self._batch
-        layer = self._state.addresses[heads.table] + self._state.layout.offsets[tensor]
-        paging = [step.count, step.rows, step.tables, layer]
-        queries = self._buffer(("queries", op.heads, op.head_size), 4 * step.max_rows * op.heads * op.head_size)
+        offset = self._state.layout.offsets[self._state.layout.keeper(tensor)]
+        heads, step = self._state.heads(op), self._step(narrow)
+        paging = [*step, self._batch.tables, self._state.addresses[heads.table] + offset]
+        queries = self._buffer(("queries", op.heads, op.head_size), 4 * self._batch.max_rows * op.heads * op.head_size)
         results = self._buffer(
             ("results", op.heads, op.head_size), 4 * MAX_PARTIALS * op.heads * (op.head_size + TRAILER)
         )
-        work_count, work, partials = self._plan(heads, op.window)
-        inputs = inputs + inputs[2:] if op.latent else inputs  # the keys stand in for the values
-        half = len(op.rope.frequencies) if op.rope else 0
-        yield Launch(
-            pages.store_keys(heads=heads, half=half, scale=op.scale), [*paging, self._angles(op.rope), queries, *inputs]
-        )
+        work_count, work, partials = self._plan(step, heads, op.window)
+        half, angles = len(op.rope.frequencies) if op.rope else 0, self._angles(step, op.rope)
+        if isinstance(op, SharedAttention):
+            kernel = pages.turn_queries(heads=heads, half=half, scale=op.scale)
+            yield Launch(kernel, [step.size, angles, queries, *inputs])
+        else:
+            inputs = inputs + inputs[2:] if op.latent else inputs  # the keys stand in for the values
+            yield Launch(pages.store_keys(heads=heads, half=half, scale=op.scale), [*paging, angles, queries, *inputs])
         yield Launch(
             attention.attend(tiling=self._kernels.tiling, heads=heads, window=op.window, softcap=op.softcap),
             [work_count, work, *paging, queries, results],
         )
+        sinks = self._store.vector(op.sinks.values()) if op.sinks else 0
         yield Launch(
-            self._kernels.finish_attention(heads=heads, epilogue=epilogue), [step.count, partials, results, *buffers]
+            self._kernels.finish_attention(heads=heads, has_sinks=bool(op.sinks), epilogue=epilogue),
+            [step.size, partials, results, sinks, *buffers],
         )
+
+    def _step(self, narrow: bool) -> _Step:
+        batch = self._batch
+        if not narrow:
+            return _Step(batch.count, batch.rows)
+        size, sources = 8 * len(Row._fields) * batch.max_rows, [batch.wanted_count, batch.wanted, batch.rows]
+        rows = self._buffer("wanted rows", size, lambda at: Launch(attention.wanted_rows(), [*sources, at]))
+        return _Step(batch.wanted_count, rows)
 
     def _buffer(self, key: Hashable, size: int, fill: Callable[[int], Launch] | None = None) -> int:
         """Memory that all layers with the same key share, with the launch that fills it at the start of a step."""
@@ -54,16 +75,15 @@ class AttentionLayers:
             self.preparations += [fill(self._shared[key].address)] if fill else []
         return self._shared[key].address
 
-    def _angles(self, rope: Rope | None) -> int:
+    def _angles(self, step: _Step, rope: Rope | None) -> int:
         if rope is None:
             return 0
         kernel = pages.rope_angles(half=len(rope.frequencies), magnitude=rope.magnitude)
-        rows = [self._batch.count, self._batch.rows]
         size = 8 * self._batch.max_rows * len(rope.frequencies)
         both = rope.frequencies + (rope.long_frequencies or rope.frequencies)
-        return self._buffer(rope, size, lambda at: Launch(kernel, [*rows, self._store.vector(both), at]))
+        return self._buffer((step, rope), size, lambda at: Launch(kernel, [*step, self._store.vector(both), at]))
 
-    def _plan(self, heads: Heads, window: int | None) -> list[int]:
+    def _plan(self, step: _Step, heads: Heads, window: int | None) -> list[int]:
         """The addresses of the count of pieces of work, of the pieces, and of each row's partial results."""
         most, max_rows = self._kernels.tiling.rows(heads), self._batch.max_rows
         kernel = attention.plan_attention(most=most, window=window, max_rows=max_rows)
@@ -73,5 +93,5 @@ class AttentionLayers:
         def parts(start: int) -> list[int]:
             return [start, start + 64, start + work_end]
 
-        size, rows = work_end + 8 * len(Partials._fields) * max_rows, [self._batch.count, self._batch.rows]
-        return parts(self._buffer(kernel, size, lambda at: Launch(kernel, [*rows, enough, *parts(at)])))
+        size = work_end + 8 * len(Partials._fields) * max_rows
+        return parts(self._buffer((step, kernel), size, lambda at: Launch(kernel, [*step, enough, *parts(at)])))

@@ -72,7 +72,7 @@ class Program:
                 kernel = rowwise.normalize(eps=op.eps, group=op.group, centred=op.centred, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
             case Attention():
-                yield from self._attention.launches(head, op, self._floats(head), epilogue, buffers)
+                yield from self._attention.launches(head, op, self._floats(head), epilogue, buffers, stage.narrow)
             case Convolution():
                 kernel = recurrent.convolve(taps=op.taps.columns, epilogue=epilogue)
                 yield Launch(kernel, [*self._recurrent(head), self._store.vector(op.taps.values().T), *buffers])

@@ -5,7 +5,7 @@ from math import gcd
 
 from canter.compiler.language import *
 from canter.graph.batch import PAGE
-from canter.kernels.attention import CHUNK, MAX_PARTIALS, SPAN, TRAILER, Partials, Tile, capped, clear, fold
+from canter.kernels.attention import CHUNK, MAX_PARTIALS, SPAN, TRAILER, Partials, Tile, capped, clear, fold, share_of
 from canter.kernels.cpu.tiles import FLOAT_ROWS, FloatTile, runs
 from canter.kernels.epilogue import Epilogue, from_memory
 from canter.kernels.pages import Heads
@@ -83,8 +83,9 @@ class RegisterTile(Tile):
 
 @kernel
 def finish_attention(
-    count: Ptr[i64], partials: Table[Partials], results: Ptr[f32], buffers: Rest, *, heads: Heads, epilogue: Epilogue
-) -> None:
+    count: Ptr[i64], partials: Table[Partials], results: Ptr[f32], sinks: Ptr[f32], buffers: Rest,
+    *, heads: Heads, has_sinks: bool, epilogue: Epilogue,
+) -> None:  # fmt: skip
     """Fold each row's partial results. Folding one into nothing changes no bit, so the split does not show."""
     size, lanes, span = heads.value_size, gcd(heads.value_size, 16), epilogue.span(heads.value_size * heads.group)
     spans = epilogue.width // span
@@ -101,7 +102,7 @@ def finish_attention(
                 old, new = fold(sums + size, partial[size], partial[size + 1])
                 for element in loop(0, size, lanes):
                     sums.store(element, fma(sums.load(element, lanes), old, partial.load(element, lanes) * new))
-            inverse = 1.0 / sums[size + 1]
+            share = share_of(sums[size], sums[size + 1], sinks[query] if has_sinks else None)
             for element in loop(0, size, lanes):
-                sums.store(element, sums.load(element, lanes) * inverse)
+                sums.store(element, sums.load(element, lanes) * share)
         epilogue.emit(buffers, row, column, span, from_memory(values))

@@ -6,7 +6,7 @@ from math import gcd
 from canter.compiler.cuda import fetch
 from canter.compiler.language import *
 from canter.graph.batch import PAGE
-from canter.kernels.attention import MAX_PARTIALS, SPAN, TRAILER, Partials, Tile, capped, folded
+from canter.kernels.attention import MAX_PARTIALS, SPAN, TRAILER, Partials, Tile, capped, folded, share_of
 from canter.kernels.epilogue import Epilogue
 from canter.kernels.math import LOWEST
 from canter.kernels.pages import Heads
@@ -67,8 +67,9 @@ class ThreadTile(Tile):
 
 @kernel
 def finish_attention(
-    count: Ptr[i64], partials: Table[Partials], results: Ptr[f32], buffers: Rest, *, heads: Heads, epilogue: Epilogue
-) -> None:
+    count: Ptr[i64], partials: Table[Partials], results: Ptr[f32], sinks: Ptr[f32], buffers: Rest,
+    *, heads: Heads, has_sinks: bool, epilogue: Epilogue,
+) -> None:  # fmt: skip
     """Each thread folds one element of a row's partial results, with the arithmetic that `mix` folds by."""
     size, span = heads.value_size, epilogue.span(heads.value_size)
     spans = epilogue.width // span
@@ -85,6 +86,6 @@ def finish_attention(
                 old, new = (largest.value, weight.value), (partial[size], partial[size + 1])
                 largest.value, weight.value, factors = folded(old, new)
                 total.value = fma(total.value, factors[0], partial[element] * factors[1])
-            return total.value * (1.0 / weight.value)
+            return total.value * share_of(largest.value, weight.value, sinks[query] if has_sinks else None)
 
         epilogue.emit(buffers, row, start, span, produce)
