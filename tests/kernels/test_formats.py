@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from canter.graph import ops
+from canter.graph.graph import Graph
 from canter.kernels.matrices import quantize
 from canter.quant import FORMATS, Float
 from canter.quant.decode import ArrayBlock
@@ -51,6 +52,15 @@ def test_a_product_is_exact_but_for_rounding_and_the_same_at_any_number_of_rows(
 def test_an_embedding_is_the_stored_row(name):
     _, weight, _ = product_of(name)
     np.testing.assert_array_equal(run(ops.embed(weight, *weight.shape), OUTPUTS, edge="start"), gguf_values(weight))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_embedding_that_is_also_a_matrix_is_the_stored_row(name):
+    _, weight, _ = product_of(name)
+    rows = ops.embed(weight, *weight.shape)
+    graph = Graph({"logits": rows, "product": ops.linear(rows, weight)})
+    np.testing.assert_array_equal(run(graph, OUTPUTS, edge="start"), gguf_values(weight))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,9 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from canter.errors import ModelError
 from canter.quant import Format, Weight
+from canter.quant.extents import Extent, StoredRows, open_file, reading
 
 MOST_TENSORS = 1 << 17  # the largest mixtures of experts have under 100,000, unmerged
 MOST_JSON_BYTES = 100_000_000  # the safetensors format's own limit on a header
@@ -21,7 +19,9 @@ MOST_JSON_BYTES = 100_000_000  # the safetensors format's own limit on a header
 @contextmanager
 def contents(path: Path) -> Iterator[mmap.mmap]:
     """A file's bytes, unless it is one of the things that a failed download leaves in a model file's place."""
-    with _map(path, 0, 0) as data:
+    with open_file(path, 1) as file, reading(path):
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with data:
         start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
         if start.startswith(b"version https://git-lfs"):
             raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")
@@ -68,24 +68,5 @@ def stored_weight(name: str, format: Format, shape: tuple[int, ...], path: Path,
     rows, row_bytes = prod(shape[:-1]), format.row_bytes(shape[-1])
     if offset + rows * row_bytes > size:
         raise cut_off(path, offset + rows * row_bytes, size)
-    path = path.absolute()  # the working directory may change before the read
-
-    def read() -> NDArray[np.uint8]:
-        margin = offset % mmap.ALLOCATIONGRANULARITY
-        data = _map(path, offset - margin, margin + rows * row_bytes)
-        return np.frombuffer(data, np.uint8, offset=margin).reshape(rows, row_bytes)
-
-    return Weight(name, format, shape, read)
-
-
-def _map(path: Path, offset: int, length: int) -> mmap.mmap:
-    """A `length` of 0 is the whole file."""
-    try:
-        if not path.is_file():  # opening a pipe would block
-            raise ModelError(f"{path} is not a file" if path.exists() else f"{path} is missing")
-        if path.stat().st_size < max(offset + length, 1):
-            raise ModelError(f"{path} is empty or cut off; download it again")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    extent = Extent(path.absolute(), offset, rows * row_bytes)  # the working directory may change before the read
+    return Weight(name, format, shape, StoredRows((extent,), row_bytes))

@@ -19,6 +19,7 @@ from canter.graph.batch import PAGE
 from canter.graph.state import StateLayout
 from canter.lookahead.drafter import Drafter
 from canter.runtime import Plan, Program, Runner, State, WeightStore
+from canter.runtime.store import reads_files
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +51,9 @@ def open_engine(plan: Plan, settings: EngineSettings, drafter: Drafter | None = 
 
 
 def demand_of(plan: Plan, device: Device, settings: EngineSettings) -> Demand:
-    pools = sum(size > 0 for size in plan.state.unit_bytes)
+    footprint, pools = plan.footprint, sum(size > 0 for size in plan.state.unit_bytes)
     return Demand(
-        weight_bytes=plan.footprint.weight_bytes,
+        weight_bytes=footprint.weight_bytes + (0 if reads_files(device) else footprint.table_bytes),
         least_cache_bytes=bytes_for(plan.state, PAGE if settings.context_may_shrink else settings.context),
         cache_bytes=settings.cache_memory,
         device_bytes=settings.memory,

@@ -10,8 +10,14 @@ from canter.quant import Weight
 
 
 @dataclass(frozen=True)
-class Embed(Op):
+class Lookup(Op):
+    """An op that reads only a few rows of its table, which can therefore stay on disk."""
+
     table: Weight
+
+
+@dataclass(frozen=True)
+class Embed(Lookup):
     by_position: bool
 
     @property

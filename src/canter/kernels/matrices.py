@@ -1,15 +1,13 @@
-"""Packing weights, and looking rows up in them. `packing` is the device's layout; packing itself runs on the CPU."""
+"""Packing weights. `packing` is the device's layout; packing itself runs on the CPU."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from canter.compiler.language import *
-from canter.graph.batch import MAX_ROWS, Row
+from canter.graph.batch import MAX_ROWS
 from canter.kernels.activations import Activations, row_bytes
-from canter.kernels.epilogue import Epilogue, Producer, from_memory
+from canter.kernels.epilogue import Epilogue, Producer
 from canter.kernels.panels import STRIP, Packed, PackedBlock
-from canter.quant import Float, Format, Quantized
+from canter.quant import Float, Format
 
 
 @dataclass(frozen=True)
@@ -37,38 +35,6 @@ class Shape:
         """Emit a strip of a row's `run`th run of `outputs` columns."""
         only = (minimum(STRIP, self.outputs - strip * STRIP), self.outputs) if self.outputs % STRIP else None
         epilogue.emit(buffers, row, run * self.outputs + strip * STRIP, STRIP, produce, only)
-
-
-@kernel
-def embed(
-    count: Ptr[i64], rows: Table[Row], start: Ptr[u8], stream_bytes: Value, buffers: Rest,
-    *, format: Format, packing: type[Packed], by_position: bool, epilogue: Epilogue, held: range | None = None,
-) -> None:  # fmt: skip
-    """It reads the packed table, so a model whose output shares the table keeps one copy.
-
-    A table that has only the `held` tokens gives any other the nearest one's row.
-    """
-    weights = packing(format, start, stream_bytes, epilogue.width // format.size)
-    for row in parallel(count[0], threads_for(epilogue.width // 32)):
-        index = rows[row].position if by_position else rows[row].token
-        index = minimum(maximum(index, held.start), held[-1]) - held.start if held else index
-        values = scratch(f32, epilogue.width)
-        for block in team_loop(weights.blocks):
-            _decode(format, weights.strip(index // STRIP).block(index % STRIP, block), values + block * format.size)
-        epilogue.emit(buffers, row, 0, epilogue.width, from_memory(values))
-
-
-def _decode(format: Format, block: PackedBlock, values: Ptr[f32]) -> None:
-    if isinstance(format, Float):
-        values[0] = format.value(block)
-        return
-    assert isinstance(format, Quantized)
-    groups: Iterable[Any] = loop(format.groups) if format.rolled else range(format.groups)
-    for group in groups:
-        scale, offset = format.factors(block, group)
-        for quad, word in enumerate(format.group_codes(block, group)):
-            codes = word.view(u8).to(i32) - format.zero
-            values.store(group * format.group + 4 * quad, fma(codes.to(f32), scale, offset))
 
 
 @kernel

@@ -70,11 +70,7 @@ def split(whole: Weight, parts: Mapping[str, int], groups: int = 1) -> dict[str,
         name, size = f"{whole.name} ({name})", stop - start
         if len(whole.shape) == 1:
             return Weight.of(name, whole.values().reshape(groups, total)[:, start:stop].ravel())
-
-        def read() -> NDArray[np.uint8]:
-            return whole.read().reshape(groups, total, -1)[:, start:stop].reshape(groups * size, -1)
-
-        return Weight(name, whole.format, shape(size), read)
+        return replace(whole.take(range(start, stop), groups), name=name, shape=shape(size))
 
     bounds = pairwise(accumulate(parts.values(), initial=0))
     return {name: part(name, start, stop) for name, (start, stop) in zip(parts, bounds, strict=True)}
@@ -84,16 +80,8 @@ def stack(matrices: Sequence[Weight]) -> Weight:
     first = matrices[0]
     for matrix in matrices:
         expect(matrix, first.rows, first.columns)
-        if matrix.format is not first.format:
-            raise ModelError(f"the tensors {first.name} and {matrix.name} have different formats")
-
-    def read() -> NDArray[np.uint8]:
-        data = np.empty((len(matrices), first.rows, first.nbytes // first.rows), np.uint8)
-        for index, matrix in enumerate(matrices):  # one at a time, since each mapping holds a file open
-            data[index] = matrix.read()
-        return data.reshape(-1, data.shape[-1])
-
-    return Weight(f"{first.name} (and the other experts')", first.format, (len(matrices), *first.shape), read)
+    joined = Weight.joined(f"{first.name} (and the other experts')", matrices)
+    return replace(joined, shape=(len(matrices), *first.shape))
 
 
 def deinterleaved(weight: Weight, head_size: int) -> Weight:

@@ -203,14 +203,8 @@ class _Sharder:
 
     def _rows(self, weight: Weight, run: range, blocks: int = 1) -> Weight:
         """The same run of each block's rows. A file is mapped, so the others are not even read."""
-
-        def read() -> NDArray[np.uint8]:
-            data = weight.read()
-            return data.reshape(blocks, -1, data.shape[1])[:, run.start : run.stop].reshape(-1, data.shape[1])
-
         if (weight, run) not in self._matrices:
-            shape = (len(run), weight.columns) if blocks == 1 else (blocks, len(run), weight.columns)
-            self._matrices[weight, run] = share = replace(weight, shape=shape, read=read)
+            self._matrices[weight, run] = share = weight.take(run, blocks)
             self.formats[share] = self._formats[weight]
         return self._matrices[weight, run]
 

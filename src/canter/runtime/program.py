@@ -23,7 +23,7 @@ from canter.graph.ops import (
     Route,
 )
 from canter.graph.tensor import Constant, Elementwise, Input, Tensor, Vector, Wanted
-from canter.kernels import experts, matrices, recurrent, rowwise
+from canter.kernels import experts, matrices, recurrent, rowwise, tables
 from canter.kernels.activations import Activations
 from canter.kernels.by_device import kernels_for
 from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, Write
@@ -46,6 +46,7 @@ class Program:
             state.layout, state.capacities, self.device, tokens=self.tokens, context=context, max_rows=max_rows
         )
         self._formats, self._store, self._kernels = plan.formats, store, kernels_for(self.device.target)
+        self._tables, self.files = plan.tables, store.files
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
         self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
         self._attention = AttentionLayers(state, self.batch, store)
@@ -55,7 +56,7 @@ class Program:
 
     def _launches(self, stage: Stage) -> Iterator[Launch]:
         epilogue, buffers = self._epilogue(stage)
-        count, rows = self.batch.wanted_count if stage.narrow else self.batch.count, self.batch.rows
+        count = self.batch.wanted_count if stage.narrow else self.batch.count
         if not stage.producers:
             yield Launch(rowwise.elementwise(epilogue=epilogue), [count, *buffers])
             return
@@ -64,10 +65,7 @@ class Program:
             case Linear():
                 yield from self._matmul(stage, op, count, epilogue, buffers)
             case Embed():
-                matrix = self._store.matrix(((op.table,),), self._formats[op.table])
-                table = {"format": matrix.format, "packing": self._kernels.packing, "held": op.held}
-                kernel = matrices.embed(**table, by_position=op.by_position, epilogue=epilogue)
-                yield Launch(kernel, [count, rows, matrix.address, matrix.stream_bytes, *buffers])
+                yield self._embed(op, count, epilogue, buffers)
             case Normalize():
                 kernel = rowwise.normalize(eps=op.eps, group=op.group, centred=op.centred, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
@@ -98,6 +96,15 @@ class Program:
     def _other_launches(self, head: Tensor, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
         """A program for graphs with further ops replaces this."""
         raise NotImplementedError(head.op)
+
+    def _embed(self, op: Embed, count: int, epilogue: Epilogue, buffers: list[int]) -> Launch:
+        format = self._formats[op.table]
+        settings = {"format": format, "by_position": op.by_position, "held": op.held, "epilogue": epilogue}
+        if op.table in self._tables:
+            return Launch(tables.embed(**settings), [count, self.batch.rows, self._store.table(op.table), *buffers])
+        matrix = self._store.matrix(((op.table,),), format)
+        kernel = tables.embed_packed(**settings, packing=self._kernels.packing)
+        return Launch(kernel, [count, self.batch.rows, matrix.address, matrix.stream_bytes, *buffers])
 
     def _matmul(self, stage: Stage, op: Linear, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
         (x, *routes), columns = stage.producers[0].inputs, op.weights[0].columns

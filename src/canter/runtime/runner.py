@@ -25,12 +25,14 @@ class Runner:
 
     def run(self, segments: Sequence[Segment]) -> None:
         self.write(segments)
+        self._program.files.check()  # reading a mapped file that has been cut short would end the process
         if self.recorder:
             self.recorder.run(segments)
         else:
             self._run()
         if self.state.moving:
             self.state.moved()
+        self._program.files.check()
 
     def write(self, segments: Sequence[Segment]) -> None:
         self._program.batch.write(segments)

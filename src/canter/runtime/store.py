@@ -1,16 +1,26 @@
-"""Packed weights in a device's memory."""
+"""A model's weights, where a device's kernels can read them."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from canter.compiler.target import CUDA
 from canter.devices.device import Device, Launch, Stream
 from canter.errors import ModelError
 from canter.kernels.by_device import kernels_for
 from canter.kernels.matrices import pack, quantize
 from canter.kernels.panels import STRIP
+from canter.kernels.tables import Shard
 from canter.quant import Format, Weight
+from canter.quant.extents import Extent
+from canter.runtime.files import OpenFiles
+
+
+def reads_files(device: Device) -> bool:
+    """Whether weights can stay on disk. A GPU has all of them in its own memory."""
+    return device.target is not CUDA
 
 
 @dataclass(frozen=True)
@@ -27,12 +37,40 @@ class WeightStore:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._kernels = kernels_for(device.target)
+        self.files = OpenFiles()
         self._matrices: dict[object, Matrix] = {}
+        self._tables: dict[Weight, int] = {}
+        self._mappings: list[NDArray[np.uint8]] = []
 
     def vector(self, values: ArrayLike, dtype: type[np.generic] = np.float32) -> int:
         data = np.asarray(values, dtype).tobytes()
         self.device.write(address := self.device.allocate(len(data)), data)
         return address
+
+    def table(self, weight: Weight) -> int:
+        """The address of its `Shard`s, for `kernels.tables.read_row`. The rows keep their format, and stay on disk."""
+        if weight not in self._tables:
+            sizes = [extent.size for extent in weight.extents] or [weight.nbytes]
+            bounds = pairwise(accumulate((size * weight.rows // weight.nbytes for size in sizes), initial=0))
+            addresses = self._map(weight.extents) if weight.extents and reads_files(self.device) else self._copy(weight)
+            shards = [Shard(*rows, address) for rows, address in zip(bounds, addresses, strict=True)]
+            self._tables[weight] = self.vector(shards, np.int64)
+        return self._tables[weight]
+
+    def _map(self, extents: tuple[Extent, ...]) -> list[int]:
+        """Each file is mapped once, since a mapping holds it open and a table may have hundreds of shards."""
+        origins = {}
+        for path in {extent.path for extent in extents}:
+            start = min(extent.offset for extent in extents if extent.path == path)
+            span = Extent(path, start, max(extent.end for extent in extents if extent.path == path) - start)
+            self.files.hold(span)
+            self._mappings.append(span.map(scattered=True))
+            origins[path] = self._mappings[-1].ctypes.data - start
+        return [origins[extent.path] + extent.offset for extent in extents]
+
+    def _copy(self, weight: Weight) -> list[int]:
+        shards = map(Extent.map, weight.extents) if weight.extents else [self._read(weight, weight.format)]
+        return [self.vector(shard, np.uint8) for shard in shards]
 
     def matrix(self, products: tuple[tuple[Weight, ...], ...], format: Format, blocks: int = 1) -> Matrix:
         """Matrices of one shape, with their strips alternating. Each is some weights, one below another."""
