@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import canter
-from canter.api.protocol import Completion, Options, Request
+from canter.api.options import Options
+from canter.api.protocol import Completion, Request
 from canter.api.running import results
 from tests.tiny import CONTEXT, GGUFS, MODELS, TOKENS, VOCABULARY, expected_logits, log_softmax, mean_kl
 
@@ -64,7 +65,9 @@ def test_an_answer_that_fills_the_context_ends_with_length(tiny):
 
 
 def test_samples_differ_and_repeat(tiny):
-    plan = tiny.prepare(Request(Completion(TOKENS), Options(16, temperature=2, seed=1, ignore_eos=True), n=4))
+    plan = tiny.prepare(
+        Request(Completion(TOKENS), Options(max_tokens=16, temperature=2, seed=1, ignore_eos=True), n=4)
+    )
     first, again = ([tuple(result.tokens) for result in results([plan])] for _ in range(2))
     assert first == again and len(set(first)) == 4
 

@@ -1,14 +1,13 @@
 import math
 import subprocess
 import sys
-from dataclasses import fields
 
 import numpy as np
 import pytest
 
 import canter
-from canter.api.options import OptionKeywords
-from canter.api.protocol import Completion, Options, Request
+from canter.api.options import Options
+from canter.api.protocol import Completion, Request
 from canter.api.running import results
 from canter.checkpoint import GenerationConfig
 from tests.api.scripted import HI, scripted
@@ -24,10 +23,6 @@ def job_for(defaults=None, **options):
 def test_importing_canter_imports_nothing_heavy():
     code = "import sys, canter; print([m for m in sys.modules if m.startswith(('canter.', 'numpy'))])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['canter.errors']"
-
-
-def test_the_keywords_are_the_options():
-    assert OptionKeywords.__annotations__ == {option.name: option.type for option in fields(Options)}
 
 
 def test_unset_options_take_the_models_defaults():

@@ -5,7 +5,8 @@ import threading
 import pytest
 
 import canter
-from canter.api.protocol import Completion, Options, Request
+from canter.api.options import Options
+from canter.api.protocol import Completion, Request
 from tests.api.scripted import CHATML, HI, lockstep, one_by_one, scripted
 from tests.api.toys import START, toy_tokenizer
 

@@ -1,5 +1,3 @@
-import dataclasses
-import inspect
 import json
 import os
 import signal
@@ -10,8 +8,6 @@ from pathlib import Path
 import pytest
 
 import canter
-from canter.api.protocol import Options
-from canter.cli.options import LoadFlags, SamplingFlags
 
 MODEL = Path(__file__).parents[1] / "tiny" / "llama"
 SHORT = ("--temperature", 0, "--max-tokens", 8, "--ignore-eos")
@@ -26,14 +22,6 @@ def answer():
             return "".join(chunk.text for chunk in chunks).removesuffix("\n") + "\n"
 
         yield text
-
-
-def test_every_option_of_the_python_api_is_a_flag():
-    def names(group):
-        return {field.name for field in dataclasses.fields(group)}
-
-    assert names(SamplingFlags) == names(Options)
-    assert names(LoadFlags) == inspect.signature(canter.load).parameters.keys() - {"model", "progress"}
 
 
 def test_standard_output_has_the_answer_alone(canter_command, answer):

@@ -10,7 +10,8 @@ from itertools import pairwise
 
 import pytest
 
-from canter.api.protocol import Chat, Chunk, Completion, Options, Request, ToolCallDelta
+from canter.api.options import Options
+from canter.api.protocol import Chat, Chunk, Completion, Request, ToolCallDelta
 from canter.api.results import merge
 from canter.cluster import fleet, link, replica
 from canter.cluster.fleet import Fleet

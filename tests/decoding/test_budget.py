@@ -5,7 +5,8 @@ import random
 import pytest
 
 import canter
-from canter.api.protocol import Chat, Options, Request
+from canter.api.options import Options
+from canter.api.protocol import Chat, Request
 from canter.decoding.budget import ReasoningBudget
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, ToolUse

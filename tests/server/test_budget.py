@@ -96,7 +96,7 @@ def test_an_answer_is_counted_as_it_grows(small, path, stream):
 
 
 def test_the_largest_answer_makes_room_for_the_others():
-    backend = Scripted(lambda request: [say("a" * int(request.input.prompt)), 60 if request.options.seed else 0])
+    backend = Scripted(lambda request: [say("a" * int(request.input.prompt)), 60 if request.options.get("seed") else 0])
     with served(backend, max_held_bytes=1_000_000) as http:
         with http.stream("POST", COMPLETE, json={"prompt": "5000", "seed": 1, "stream": True}) as large:
             wait_until(lambda: held(http) > 750_000)
@@ -106,7 +106,7 @@ def test_the_largest_answer_makes_room_for_the_others():
 
 
 def test_stalled_bodies_make_room_and_never_end_an_answer():
-    backend = Scripted(lambda request: [say("a" * 20_000), 60] if request.options.seed else [say("Quick")])
+    backend = Scripted(lambda request: [say("a" * 20_000), 60] if request.options.get("seed") else [say("Quick")])
     with served(backend, max_held_bytes=10_000_000) as http, ExitStack() as clients:
         clients.enter_context(unread(http, COMPLETE, {"prompt": "Hi", "seed": 1, "stream": True}))
         wait_until(lambda: backend.active)

@@ -5,7 +5,8 @@ import random
 import openai
 import pytest
 
-from canter.api.protocol import Chunk, Options
+from canter.api.options import Options
+from canter.api.protocol import Chunk
 from canter.decoding.job import Token
 from canter.server.guesses import Attribution
 from tests.server.harness import CITY, HI, TWO_CALLS, WEATHER, Scripted, events, say, think, tokens

@@ -47,7 +47,7 @@ def test_streamed_offsets_run_on_from_the_prompt(complete):
 def test_suffix_and_the_default_length_reach_the_backend(complete, backend):
     complete(prompt="def f(", suffix="):")
     assert backend.requests[0].input == Completion("def f(", "):")
-    assert backend.requests[0].options.max_tokens == 16
+    assert backend.requests[0].options.get("max_tokens") == 16
 
 
 def test_replies_fit_the_specification(http, conforms):

@@ -43,7 +43,7 @@ def test_checking_a_large_body_holds_up_nobody(http, monkeypatch):
 def test_a_slow_prepare_holds_up_nobody_and_never_runs_once_its_client_has_left(http, backend, caplog):
     caplog.set_level("INFO", "canter.server")
     release = threading.Event()
-    backend.script = lambda request: [release.wait(10) and 60] if request.options.seed else [say("Quick")]
+    backend.script = lambda request: [release.wait(10) and 60] if request.options.get("seed") else [say("Quick")]
     with unread(http, CHAT, BODIES[CHAT] | {"seed": 1}):
         wait_until(lambda: backend.requests)
         assert "Quick" in http.post(CHAT, json=BODIES[CHAT], timeout=2).text
@@ -108,7 +108,7 @@ from tests.server.harness import Scripted, say
 
 logging.basicConfig(level="INFO", format="%(message)s")
 backend = Scripted(
-    lambda request: [Chunk(text="Once" * (request.options.seed or 1)), float(request.input.prompt), say(" upon")]
+    lambda request: [Chunk(text="Once" * (request.options.get("seed") or 1)), float(request.input.prompt), say(" upon")]
 )
 serve(backend, Settings(port=0, drain_seconds=float(sys.argv[1])))
 """

@@ -92,7 +92,7 @@ def test_stop_reasons(client, backend, script, ending):
     backend.script = script
     reply = client.messages.create(**ASK, stop_sequences=["END"])
     assert (reply.stop_reason, reply.stop_sequence) == ending
-    assert backend.requests[0].options.stop == ["END"]
+    assert backend.requests[0].options.get("stop") == ["END"]
 
 
 def test_an_error_in_mid_stream_is_raised_by_the_client(client, backend):

@@ -3,7 +3,8 @@
 import ollama
 import pytest
 
-from canter.api.protocol import Chunk, Completion, Options, ToolCallDelta
+from canter.api.options import Options
+from canter.api.protocol import Chunk, Completion, ToolCallDelta
 from tests.server.harness import CITY, HI, TWO_CALLS
 
 
@@ -61,7 +62,7 @@ def test_options_reach_the_backend(client, backend):
 def test_generate_uses_the_template_unless_raw(client, backend):
     client.generate("m", "Hi", system="Be brief.", options={"num_predict": -1})
     assert backend.requests[0].input.messages == [{"role": "system", "content": "Be brief."}, *HI]
-    assert backend.requests[0].options.max_tokens is None
+    assert backend.requests[0].options.get("max_tokens") is None
 
 
 def test_an_empty_request_only_loads(client, backend):

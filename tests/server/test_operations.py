@@ -6,7 +6,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from canter.api.protocol import Options
+from canter.api.options import Options
 from tests.server.harness import BODIES, Scripted, running, wait_until
 
 
@@ -66,7 +66,7 @@ def test_the_servers_defaults_fill_what_a_request_leaves_unset():
 @pytest.mark.parametrize("path", [path for path in BODIES if path != "/v1/messages"])
 def test_logprobs_may_be_a_count_as_in_python(http, backend, path):
     assert "top_logprobs" in http.post(path, json=BODIES[path] | {"logprobs": 2}).text
-    assert backend.requests[0].options.logprobs == 2
+    assert backend.requests[0].options.get("logprobs") == 2
 
 
 def test_any_name_finds_the_model(http):

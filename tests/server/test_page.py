@@ -113,8 +113,12 @@ def test_settings_last_and_reach_the_model(tab, backend):
     ask(tab, "Go")
     request = backend.requests[-1]
     assert sent(backend) == [("system", "Be brief."), ("user", "Go")]
-    assert (request.options.temperature, request.options.top_p, request.options.max_tokens) == (0, 0.9, 7)
-    assert (request.options.top_k, request.options.seed, request.input.reasoning) == (None, None, False)
+    assert (request.options.get("temperature"), request.options.get("top_p"), request.options.get("max_tokens")) == (
+        0,
+        0.9,
+        7,
+    )
+    assert (request.options.get("top_k"), request.options.get("seed"), request.input.reasoning) == (None, None, False)
 
 
 def test_the_theme_follows_the_system_until_it_is_set(tab):

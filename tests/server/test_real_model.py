@@ -222,8 +222,8 @@ class Brief:
         return getattr(self._llm, name)
 
     def prepare(self, request):
-        limit = request.options.max_tokens
-        options = replace(request.options, max_tokens=2 if limit is None else min(limit, 2))
+        limit = request.options.get("max_tokens")
+        options = dict(request.options, max_tokens=2 if limit is None else min(limit, 2))
         return self._llm.prepare(replace(request, options=options))
 
 

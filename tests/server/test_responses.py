@@ -67,7 +67,7 @@ def test_an_answer_that_is_cut_off_is_incomplete(responses, backend):
     backend.script = [say("Once"), Chunk(finish_reason="length")]
     reply = responses.create(model="m", input="Hi", max_output_tokens=4)
     assert (reply.status, reply.output[0].status) == ("incomplete", "incomplete")
-    assert (reply.incomplete_details.reason, backend.requests[0].options.max_tokens) == ("max_output_tokens", 4)
+    assert (reply.incomplete_details.reason, backend.requests[0].options.get("max_tokens")) == ("max_output_tokens", 4)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_events_fit_the_specification(http, backend, conforms, script):
     }
     for event in events(http.post("/v1/responses", json=body | {"stream": True}).text):
         conforms(event, "ResponseStreamEvent")
-    assert backend.requests[0].options.json_schema == CITY
+    assert backend.requests[0].options.get("json_schema") == CITY
 
 
 def test_a_plain_reply_fits_the_specification(http, conforms):

@@ -10,7 +10,7 @@ import pytest
 
 import canter
 from canter.api.lanes import Lane
-from canter.api.protocol import Options
+from canter.api.options import Options
 from canter.server import Settings
 from tests.server.harness import BODIES, CITY, WEATHER, Scripted, running, say, unread, wait_until
 from tests.tiny import MODELS
@@ -29,7 +29,7 @@ DEAR = {
 def test_dear_preparation_holds_up_nothing_cheap_and_is_dropped_when_its_client_leaves(http, backend, fields, caplog):
     caplog.set_level("INFO", "canter.server")
     release = threading.Event()
-    backend.script = lambda request: [release.wait(30) and 0] if request.options.seed else [say("Quick")]
+    backend.script = lambda request: [release.wait(30) and 0] if request.options.get("seed") else [say("Quick")]
     try:
         with ExitStack() as clients:
             for _ in range(40):
@@ -41,7 +41,7 @@ def test_dear_preparation_holds_up_nothing_cheap_and_is_dropped_when_its_client_
     finally:
         release.set()
     assert "Quick" in http.post(CHAT, json=BODIES[CHAT] | fields).text
-    assert sum(request.options.seed == 1 for request in backend.requests) == 2
+    assert sum(request.options.get("seed") == 1 for request in backend.requests) == 2
 
 
 def test_a_lane_serves_the_oldest_and_the_newest_by_turns():
@@ -72,7 +72,7 @@ def test_each_key_has_its_own_salt_in_every_dialect_and_either_header():
             for path, body in BODIES.items():
                 for headers in ({"x-api-key": key}, {"authorization": f"Bearer {key}", "x-api-key": "wrong"}):
                     assert http.post(path, json=body, headers=headers).status_code == 200
-            salts.append({request.options.cache_salt for request in backend.requests})
+            salts.append({request.options.get("cache_salt") for request in backend.requests})
             backend.requests.clear()
         assert http.post(COMPLETE, json=BODIES[COMPLETE], headers={"x-api-key": "onetwo"}).status_code == 401
     assert [len(each) for each in salts] == [1, 1] and salts[0] != salts[1]
@@ -92,12 +92,14 @@ def test_cached_tokens_confirm_no_guess_at_another_keys_prompt():
 @pytest.mark.parametrize("default", [None, "site"])
 def test_no_salt_of_a_clients_reaches_another_keys_prefixes(default):
     def salt(key, own):
-        return Settings(defaults=Options(cache_salt=default)).with_defaults(Options(cache_salt=own), key).cache_salt
+        return (
+            Settings(defaults=Options(cache_salt=default)).with_defaults(Options(cache_salt=own), key).get("cache_salt")
+        )
 
     owns = [None, "", "null", "b", "site", salt("a", None), salt("ab", None)]
     salts = [salt(key, own) for key in ("a", "ab") for own in owns]
     assert len(set(salts)) == len(salts)
-    assert Settings().with_defaults(Options(cache_salt="mine")).cache_salt == "mine"
+    assert Settings().with_defaults(Options(cache_salt="mine")).get("cache_salt") == "mine"
 
 
 def test_an_errors_text_cannot_forge_a_record_or_reach_the_terminal(http, backend, caplog):

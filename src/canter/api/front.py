@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from canter.api.options import token_ids
 from canter.api.planner import Planner
 from canter.api.protocol import Chat, Completion, ModelInfo
+from canter.api.values import token_ids
 
 # Text that is only counted may be longer than the context, but tokenizing takes some 300 bytes a token.
 _MAX_COUNTED = 2**18

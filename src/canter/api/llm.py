@@ -4,17 +4,18 @@ import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from canter.api.front import Front
-from canter.api.options import OptionKeywords, options_from, token_ids
+from canter.api.options import Options
 from canter.api.planner import Planner
 from canter.api.protocol import Chat, Chunk, Completion, Message, ModelInfo, Request, Tool
 from canter.api.results import Result
 from canter.api.running import Order, Plan, results
+from canter.api.values import token_ids
 from canter.decoding.job import Load
 from canter.errors import RequestError
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from canter.parallel.leader import Split
 
 
-class ChatKeywords(OptionKeywords, total=False):
+class ChatOptions(Options, total=False):
     """The options, and the rest of `Chat`."""
 
     tool_choice: str | Mapping[str, Any]
@@ -33,7 +34,7 @@ class ChatKeywords(OptionKeywords, total=False):
     chat_template_kwargs: Mapping[str, Any]
 
 
-_CHAT_ONLY = ChatKeywords.__optional_keys__ - OptionKeywords.__optional_keys__
+_CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
 
 
 class LLM(Front):
@@ -44,19 +45,18 @@ class LLM(Front):
         self.engine, self.split = engine, split
         weakref.finalize(self, engine.close, wait=False)  # the host would keep a model that was dropped in memory
 
-    def generate(self, prompt: str | Sequence[int], **options: Unpack[OptionKeywords]) -> Result:
+    def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Result:
         """Continue text or token ids, with no chat template."""
-        return results([self.prepare(Request(Completion(prompt), options_from(options)))])[0]
+        return results([self.prepare(Request(Completion(prompt), options))])[0]
 
-    def generate_many(self, prompts: Iterable[str | Sequence[int]], **options: Unpack[OptionKeywords]) -> list[Result]:
+    def generate_many(self, prompts: Iterable[str | Sequence[int]], **options: Unpack[Options]) -> list[Result]:
         """`generate` for each prompt, as one batch. The results are in the prompts' order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise RequestError("prompts must be a list of prompts; generate takes a single one", "prompts")
-        checked = options_from(options)
         plans = []
         for index, prompt in enumerate(prompts):
             try:
-                plans.append(self.prepare(Request(Completion(prompt), checked)))
+                plans.append(self.prepare(Request(Completion(prompt), options)))
             except RequestError as error:
                 if error.field not in ("prompt", None):
                     raise
@@ -64,7 +64,7 @@ class LLM(Front):
         return results(plans)
 
     def chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Unpack[ChatKeywords]
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Unpack[ChatOptions]
     ) -> Result:
         """Answer a conversation through the chat template."""
         return results([self.prepare(_chat_request(messages, tools, options))])[0]
@@ -73,7 +73,7 @@ class LLM(Front):
         self,
         prompt: str | Sequence[int] | Sequence[Message],
         tools: Sequence[Tool] | None = None,
-        **options: Unpack[ChatKeywords],
+        **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
         """`chat` for messages and `generate` for anything else, in chunks. Closing or dropping it cancels the work."""
         return self.prepare(_request(prompt, tools, options)).blocking_chunks()
@@ -82,7 +82,7 @@ class LLM(Front):
         self,
         prompt: str | Sequence[int] | Sequence[Message],
         tools: Sequence[Tool] | None = None,
-        **options: Unpack[ChatKeywords],
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
         plan = await asyncio.to_thread(self.prepare, _request(prompt, tools, options))
@@ -125,7 +125,7 @@ class LLM(Front):
 def _chat_request(messages: Sequence[Message], tools: Sequence[Tool] | None, keywords: Mapping[str, Any]) -> Request:
     chat = {name: value for name, value in keywords.items() if name in _CHAT_ONLY and value is not None}
     options = {name: value for name, value in keywords.items() if name not in _CHAT_ONLY}
-    return Request(Chat(messages, tools or (), **chat), options_from(options))
+    return Request(Chat(messages, tools or (), **chat), cast(Options, options))
 
 
 def _request(prompt: Any, tools: Sequence[Tool] | None, keywords: Mapping[str, Any]) -> Request:
@@ -133,4 +133,4 @@ def _request(prompt: Any, tools: Sequence[Tool] | None, keywords: Mapping[str, A
         return _chat_request(prompt, tools, keywords)
     if tools:
         raise RequestError("tools need a list of messages, not a plain prompt", "tools")
-    return Request(Completion(prompt), options_from(keywords))
+    return Request(Completion(prompt), cast(Options, keywords))

@@ -1,17 +1,16 @@
 """From a model's name to an `LLM`."""
 
-import re
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
-from os.path import exists
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from canter.api.options import integer
+from canter.api.options import LoadOptions
 from canter.api.protocol import ModelInfo
+from canter.api.values import ModelName, checked, declared, defaults
 from canter.checkpoint import TextSource, open_text
-from canter.errors import RequestError
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
 
@@ -21,54 +20,35 @@ if TYPE_CHECKING:
     from canter.lookahead.drafter import Drafter
     from canter.parallel.ranks import Ranks
 
-_MAX_CONTEXT = 1 << 30
-_MAX_THREADS = 1024
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MODEL = ModelName("A GGUF file, a Hugging Face folder or a hub id.")
 
 
-def load(
-    model: str | PathLike[str],
-    *,
-    quantize: str | None = None,
-    context: int | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    lookahead: str = "auto",
-    jacobi_window: int = 3,
-    jacobi_ngram: int = 3,
-    jacobi_guesses: int = 3,
-    prefix_cache: bool = True,
-    cache_memory: int | str | None = None,
-    memory: int | str | None = None,
-    chat_template: str | PathLike[str] | None = None,
-    tensor_parallel: bool = False,
-    progress: bool = False,
-) -> "LLM":
+def _listing_options(function: F) -> F:
+    """Add the load options to a docstring, for `help`."""
+    lines = [f"    {name}: {option.description}\n" for name, option in declared(LoadOptions).items()]
+    function.__doc__ = f"{function.__doc__}\n{''.join(lines)}"
+    return function
+
+
+@_listing_options
+def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[LoadOptions]) -> "LLM":
     """Open a GGUF file, a Hugging Face folder or a hub id, and compile it for this machine.
 
-    `quantize` is "q8_0" or "q4_0" for float weights. `lookahead` ("auto", "jacobi" or "off") and `prefix_cache` never
-    change the output. `cache_memory` is bytes or a size such as "4GB", and so is `memory`: all that models may use on
-    the device, in place of what is measured to be free. `progress` shows downloads on standard error.
-    `tensor_parallel` splits the model over the ranks of an MPI launch. The call then returns on rank 0 alone: the
-    other ranks work for it, and raise `SystemExit` when it exits.
+    `progress` shows downloads on standard error. With `tensor_parallel` the call returns on rank 0 alone: the other
+    ranks work for it, and raise `SystemExit` when it exits. The options are:
     """
-    ranks = lead_ranks() if tensor_parallel else None
-    quantize = None if quantize is None else _choice("quantize", quantize, "q8_0", "q4_0")
-    context = None if context is None else integer("context", context, 1, _MAX_CONTEXT)
-    threads = None if threads is None else integer("threads", threads, 1, _MAX_THREADS)
-    device = _choice("device", device, "cpu", "cuda")
-    drafter = _drafter(lookahead, jacobi_window, jacobi_ngram, jacobi_guesses)
-    cache_bytes = None if cache_memory is None else _size("cache_memory", cache_memory)
-    device_bytes = None if memory is None else _size("memory", memory)
-    template_path = None if chat_template is None else Path(_name("chat_template", chat_template))
-    if template_path and not exists(template_path):  # now, and not after a download and a load
-        raise RequestError(f"chat_template names a file, and there is no {template_path!s:.300}", "chat_template")
+    ranks = lead_ranks() if given.get("tensor_parallel") else None  # first, so that one rank alone reports mistakes
+    name = _MODEL.checked("model", model)
+    options = defaults(LoadOptions) | checked(LoadOptions, given)
+    quantize, drafter = options["quantize"], _drafter(options)
 
     from canter.models import open_model, trace
 
-    opened = open_model(_name("model", model), progress=progress)
+    opened = open_model(name, progress=progress)
     with ThreadPoolExecutor(1, "canter-text") as pool:
-        text = pool.submit(open_dialogue, opened.text, template_path)
+        text = pool.submit(open_dialogue, opened.text, options["chat_template"])
         # Imported here: `load_tokenizer` needs no compiler, and the tokenizer loads meanwhile.
         from canter.api.llm import LLM
         from canter.api.planner import Planner
@@ -76,22 +56,22 @@ def load(
         from canter.runtime import Plan
 
         settings = EngineSettings(
-            context=context or opened.config.context,
-            context_may_shrink=context is None,
-            device=device,
-            threads=threads,
-            prefix_cache=prefix_cache,
-            cache_memory=cache_bytes,
-            memory=device_bytes,
+            context=options["context"] or opened.config.context,
+            context_may_shrink=options["context"] is None,
+            device=options["device"],
+            threads=options["threads"],
+            prefix_cache=options["prefix_cache"],
+            cache_memory=options["cache_memory"],
+            memory=options["memory"],
         )
         if ranks:
             from canter.parallel.leader import open_split_engine
 
-            retrace = partial(_trace, _name("model", model), settings.context)
+            retrace = partial(_trace, name, settings.context)
             engine, split = open_split_engine(retrace, quantize, ranks, settings, drafter)
         else:
             plan = Plan.of(trace(opened, settings.context), quantize)
-            if device == "cuda":
+            if settings.device == "cuda":
                 from canter.engine.agreement import check_agreement
 
                 check_agreement(plan.formats.values())
@@ -119,7 +99,7 @@ def load(
 
 def load_tokenizer(model: str | PathLike[str]) -> Tokenizer:
     """A model's tokenizer, without its weights. A GGUF that holds only a vocabulary will do."""
-    return Tokenizer.open(open_text(_name("model", model)))
+    return Tokenizer.open(open_text(_MODEL.checked("model", model)))
 
 
 def lead_ranks() -> "Ranks":
@@ -144,31 +124,8 @@ def open_dialogue(source: TextSource, template: Path | None) -> tuple[Tokenizer,
     return tokenizer, ChatTemplate.open(source, tokenizer, template)
 
 
-def _drafter(lookahead: str, window: int, ngram: int, guesses: int) -> "Drafter | None":
+def _drafter(options: Mapping[str, Any]) -> "Drafter | None":
     from canter.lookahead.choosing import make_drafter
 
-    name = _choice("lookahead", lookahead, "auto", "jacobi", "off")
-    sizes = integer("jacobi_window", window), integer("jacobi_ngram", ngram), integer("jacobi_guesses", guesses)
-    return make_drafter(name, *sizes)
-
-
-def _name(field: str, value: str | PathLike[str]) -> str | Path:
-    if not isinstance(value, str | PathLike):
-        raise RequestError(f"{field} must be a string or a path, not {value!r}", field)
-    return value if isinstance(value, str) else Path(value)
-
-
-def _choice(field: str, value: object, *choices: str) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise RequestError(f"{field} must be one of {', '.join(choices)}, not {value!r}", field)
-    return value.lower()
-
-
-def _size(field: str, value: int | str) -> int:
-    if not isinstance(value, str):
-        return integer(field, value, 1)
-    if not (match := _SIZE.fullmatch(value.strip().upper())):
-        raise RequestError(f"{field} must be a size such as 4GB or 512MiB, not {value!r}", field)
-    amount, prefix, binary = match.groups()
-    unit = (1024 if binary else 1000) ** ("KMGT".index(prefix) + 1) if prefix else 1
-    return integer(field, int(float(amount) * unit), 1)
+    sizes = options["jacobi_window"], options["jacobi_ngram"], options["jacobi_guesses"]
+    return make_drafter(options["lookahead"], *sizes)

@@ -1,22 +1,17 @@
 """From a request to an order: checked, rendered and tokenized."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from reprlib import repr as brief
+from typing import Any
 
 from canter.api.chat import ChatFormat
-from canter.api.options import (
-    MAX_SAMPLES,
-    integer,
-    logit_bias_from,
-    salt_from,
-    sampling_from,
-    seed_from,
-    stops_from,
-    token_ids,
-)
-from canter.api.protocol import Chat, Completion, Options, Request
+from canter.api.options import CONSTRAINTS, Options
+from canter.api.protocol import Chat, Completion, Request
 from canter.api.running import Order
+from canter.api.sampling import logit_bias_from, salt_from, sampling_from, seed_from
+from canter.api.values import Integer, checked, token_ids
 from canter.checkpoint import GenerationConfig
 from canter.decoding.budget import ReasoningBudget
 from canter.decoding.constraints import Constraint
@@ -28,6 +23,8 @@ from canter.text.answer import AnswerFormat
 from canter.text.pieces import Pieces
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
+
+_SAMPLES = Integer("Samples of one prompt.", 1, 128)
 
 
 class Planner:
@@ -56,34 +53,30 @@ class Planner:
             self.render(Chat([{"role": "user", "content": "Hi"}]), self._limits.context)
 
     def order(self, request: Request) -> Order:
-        given, options = request.input, request.options
-        n = integer("n", request.n, 1, MAX_SAMPLES)
-        max_tokens = None if options.max_tokens is None else integer("max_tokens", options.max_tokens, 0)
-        budget = options.reasoning_budget
-        budget = None if budget is None else integer("reasoning_budget", budget, 0)
-        sampling = sampling_from(options, self._defaults, self._limits.vocabulary)
-        seed, logit_bias = seed_from(options), logit_bias_from(options, self._limits.vocabulary)
-        logprobs = None if options.logprobs is None else integer("logprobs", options.logprobs)
-        stops, constraint = stops_from(options), _constraint_option(options)
+        given, options = request.input, checked(Options, request.options)
+        n = _SAMPLES.checked("n", request.n)
+        logprobs, constraint = options.get("logprobs"), _constraint_option(options)
         score_prompt = isinstance(given, Completion) and given.score_prompt
 
         prompt, answer_format = self.render(given, self._limits.context)
-        answer_format = replace(answer_format, stops=stops, constrained=constraint is not None)
+        answer_format = replace(answer_format, stops=options.get("stop", ()), constrained=constraint is not None)
+        # A grammar that is complete allows nothing but an end token, so there it cannot be ignored.
+        endless = options.get("ignore_eos") and not answer_format.needs_grammar
         job = Job(
             prompt=prompt,
-            max_tokens=max_tokens,
-            # A grammar that is complete allows nothing but an end token, so there it cannot be ignored.
-            end_tokens=frozenset() if options.ignore_eos and not answer_format.needs_grammar else self._end_tokens,
-            sampling=sampling,
-            seed=seed,
-            logit_bias=logit_bias,
-            logprobs=logprobs or 0 if score_prompt else logprobs,
+            max_tokens=options.get("max_tokens"),
+            end_tokens=frozenset() if endless else self._end_tokens,
+            sampling=sampling_from(options, self._defaults, self._limits.vocabulary),
+            seed=seed_from(options),
+            logit_bias=logit_bias_from(options, self._limits.vocabulary),
+            logprobs=(logprobs or 0) if score_prompt else logprobs,
             score_prompt=score_prompt,
             salt=salt_from(options),
             group=request.group,
         )
         self._limits.check(job)
-        rule = constraint, getattr(options, constraint) if constraint else None
+        rule = constraint, options[constraint] if constraint else None
+        budget = options.get("reasoning_budget")
         return Order(job=job, n=n, answer_format=answer_format, rule=rule, reasoning_budget=budget)
 
     def constraint(self, order: Order) -> Constraint | None:
@@ -126,8 +119,8 @@ class Planner:
         return self.tokenizer.encode_gap(prompt, completion.suffix, limit)
 
 
-def _constraint_option(options: Options) -> str | None:
-    given = [name for name in ("json_schema", "regex", "grammar") if getattr(options, name) is not None]
+def _constraint_option(options: Mapping[str, Any]) -> str | None:
+    given = [name for name in CONSTRAINTS if name in options]
     if len(given) > 1:
         raise RequestError(f"{' and '.join(given)} cannot be used together", given[1])
     return given[0] if given else None

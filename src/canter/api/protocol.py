@@ -4,36 +4,12 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
+from canter.api.options import Options
 from canter.decoding.job import Load, Token, Usage
 
 Message: TypeAlias = Mapping[str, Any]  # OpenAI's chat shape, with `reasoning_content`
 Tool: TypeAlias = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters", "strict"}}
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
-
-
-@dataclass(frozen=True)
-class Options:
-    """Sampling options that are `None` take the model's own defaults."""
-
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    ignore_eos: bool | None = None
-    logit_bias: Mapping[int, float] | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repetition_window: int | None = None  # the last tokens that penalties count; None or -1 counts all
-    logprobs: int | None = None
-    json_schema: Any = None  # a dict or a pydantic model
-    regex: str | None = None
-    grammar: str | None = None
-    reasoning_budget: int | None = None  # tokens, after which reasoning is closed
-    cache_salt: str | None = None  # only requests with the same salt share prefixes
 
 
 @dataclass(frozen=True)
@@ -59,7 +35,7 @@ class Chat:
 @dataclass(frozen=True)
 class Request:
     input: Completion | Chat
-    options: Options = Options()
+    options: Options = field(default_factory=Options)
     n: int = 1  # samples of the one prompt
     group: str | None = None  # requests of one group take their turns as if they were one request
 

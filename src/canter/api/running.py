@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from canter.api.options import sample_seed
 from canter.api.protocol import Chunk, FinishReason, ToolCallDelta
 from canter.api.results import Result, merge
+from canter.api.sampling import sample_seed
 from canter.decoding.constraints import Constraint
 from canter.decoding.job import Ending, Job, Token, Usage
 from canter.decoding.sequence import Sequence

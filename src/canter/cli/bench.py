@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from canter.cli.options import AsJson, LoadFlags, Model
+from canter.api.options import LoadOptions
+from canter.cli.options import AsJson, ModelArgument, load_model
 from canter.cli.terminal import print_table, size
 from canter.cli.workload import Depth, MaxTokens, PromptTokens, RandomPrompts
 from canter.errors import RequestError
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def bench(
-    model: Model,
+    model: ModelArgument,
     *,
     prompt_tokens: PromptTokens = 512,
     max_tokens: MaxTokens = 128,
@@ -25,7 +26,7 @@ def bench(
     streams: Annotated[int, Option(min=1, max=1024, help="Sequences that run together.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Runs of each test, of which the median is shown.")] = 3,
     as_json: AsJson = False,
-    load: LoadFlags,
+    load: LoadOptions,
 ) -> None:
     """Time prefill and decode on random tokens, with lookahead off."""
     import psutil
@@ -33,7 +34,7 @@ def bench(
     from canter.runtime import copy_bandwidth, read_bandwidth
 
     start = time.perf_counter()
-    with load.load(model, lookahead="off", prefix_cache=depth > 0) as llm:
+    with load_model(model, load, lookahead="off", prefix_cache=depth > 0) as llm:
         load_seconds = time.perf_counter() - start
         decode_length = depth + max_tokens + 2 if max_tokens else 0
         if (needed := max(prompt_tokens + 1, decode_length)) > llm.info.context:

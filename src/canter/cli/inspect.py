@@ -2,23 +2,18 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Any
 
-from typer import Option
-
-from canter.cli.options import AsJson, Model, Quantize
+from canter.api.options import FitOptions
+from canter.cli.options import AsJson, ModelArgument
 from canter.cli.terminal import print_table, size
 from canter.errors import CanterError, ResourceError
 
 
-def inspect(
-    model: Model,
-    quantize: Quantize = None,
-    context: Annotated[int | None, Option(min=1, help="Tokens per sequence.")] = None,
-    as_json: AsJson = False,
-) -> None:
+def inspect(model: ModelArgument, fit: FitOptions, as_json: AsJson = False) -> None:
     """Show what a model is, and whether it can run here."""
-    facts = _facts(model, quantize, context)
+    facts = _facts(model, fit)
     if as_json:
         print(json.dumps(facts, indent=2))
         return
@@ -44,7 +39,7 @@ def inspect(
     )
 
 
-def _facts(model: str, quantize: str | None, context: int | None) -> dict[str, Any]:
+def _facts(model: str, fit: Mapping[str, Any]) -> dict[str, Any]:
     from canter.api.loading import open_dialogue
     from canter.compiler import host_target
     from canter.devices.machine import available_memory, usable_cores
@@ -53,8 +48,9 @@ def _facts(model: str, quantize: str | None, context: int | None) -> dict[str, A
 
     opened = open_model(model, progress=sys.stderr.isatty())
     config, formats = opened.config, opened.parameters()
-    context = context or config.context
-    needs, available = Plan.of(trace(opened, context), quantize).footprint, available_memory()
+    quantize, context = fit.get("quantize"), fit.get("context", config.context)
+    needs = Plan.of(trace(opened, context), quantize).footprint
+    available = fit.get("memory") or available_memory()
     target = template = reason = None
     try:
         _, template = open_dialogue(opened.text, None)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Option
 
+from canter.api.options import LoadOptions, Options
 from canter.cli.inputs import reading
-from canter.cli.options import AsJson, LoadFlags, Model
+from canter.cli.options import AsJson, ModelArgument, load_model
 from canter.cli.terminal import note, write
 from canter.errors import RequestError
 
@@ -27,23 +28,23 @@ _UP_TO_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
 def perplexity(
-    model: Model,
+    model: ModelArgument,
     file: Annotated[Path, Argument(help="A UTF-8 text file.")],
     *,
     chunks: Annotated[int | None, Option(min=1, help="Stop after this many windows.")] = None,
     as_json: AsJson = False,
-    load: LoadFlags,
+    load: LoadOptions,
 ) -> None:
     """Measure the perplexity of a text file.
 
     The text is cut into windows of --context tokens (512 by default), and the second half of each is scored.
     """
-    if load.context is not None and load.context < _LEAST_WINDOW:
+    if (load.get("context") or WINDOW) < _LEAST_WINDOW:
         raise RequestError(f"--context must be at least {_LEAST_WINDOW}, or a window has no token to score", "context")
     with reading(file):
         stream = file.open(encoding="utf-8-sig")
     count, total, squares = 0, 0.0, 0.0
-    with stream, load.load(model, context=WINDOW, prefix_cache=False) as llm:
+    with stream, load_model(model, load, context=WINDOW, prefix_cache=False) as llm:
         for done, window in enumerate(islice(windows(llm.tokenizer, stream, llm.info.context), chunks), start=1):
             losses = _losses(llm, window)
             count, total = count + len(losses), total + math.fsum(losses)
@@ -96,7 +97,7 @@ def _tokens(tokenizer: "Tokenizer", stream: TextIO) -> Iterator[int]:
 
 def _losses(llm: "LLM", window: list[int]) -> list[float]:
     """The engine scores a few rows at a time, so a window's logits are never held together."""
-    from canter.api.protocol import Completion, Options, Request
+    from canter.api.protocol import Completion, Request
 
     request = Request(Completion(window, score_prompt=True), Options(max_tokens=0))
     [chunk] = llm.prepare(request).blocking_chunks(stream=False)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from canter.cli.options import LoadFlags, Model
+from canter.api.options import LoadOptions
+from canter.cli.options import ModelArgument, load_model
 from canter.cli.terminal import note, writing
 from canter.cli.workload import Depth, MaxTokens, PromptTokens, RandomPrompts
 
@@ -19,7 +20,7 @@ TIMELINE_STEPS = 16  # of each phase; a step is hundreds of events
 
 
 def profile(
-    model: Model,
+    model: ModelArgument,
     *,
     prompt_tokens: PromptTokens = 512,
     max_tokens: MaxTokens = 64,
@@ -27,11 +28,11 @@ def profile(
     streams: Annotated[int, Option(min=1, max=128, help="Sequences that decode together.")] = 1,
     timeline: Annotated[Path, Option(metavar="FILE", help="Where to write it.")] = Path("canter-timeline.json"),
     dump: Annotated[Path | None, Option(metavar="FOLDER", help="Write each kernel's IR and assembly there.")] = None,
-    load: LoadFlags,
+    load: LoadOptions,
 ) -> None:
     """Time each kernel on random tokens, as a table and as a timeline that Perfetto opens."""
     phases: dict[str, Recorder] = {}
-    with load.load(model, lookahead="off") as llm:
+    with load_model(model, load, lookahead="off") as llm:
         random_prompts = RandomPrompts(llm.info.vocabulary)
         llm.generate_many(random_prompts.take(1, max(prompt_tokens, 1)), max_tokens=2)  # touches the buffers
         if prompt_tokens:

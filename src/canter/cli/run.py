@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from canter.api.options import LoadOptions, Options
 from canter.cli.inputs import read_all
-from canter.cli.options import LoadFlags, Model, SamplingFlags
+from canter.cli.options import ModelArgument, load_model
 from canter.cli.terminal import logprob_table, note, statistics, unfiltered_stderr, write
 from canter.errors import RequestError
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    model: Model,
+    model: ModelArgument,
     prompt: Annotated[str | None, Argument(help="Piped input is appended to it.")] = None,
     *,
     system: Annotated[str | None, Option(help="The system message.")] = None,
@@ -27,15 +28,15 @@ def run(
         bool | None, Option("--reasoning/--no-reasoning", help="Switch reasoning, in a model that has it.")
     ] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Leave out the statistics and the reasoning.")] = False,
-    sampling: SamplingFlags,
-    load: LoadFlags,
+    sampling: Options,
+    load: LoadOptions,
 ) -> None:
     """Stream one answer, or chat if there is no prompt."""
     if raw and (system is not None or reasoning is not None):
         raise RequestError("--system and --reasoning need the chat template, which --raw skips")
-    options = sampling.keywords() | ({} if reasoning is None else {"reasoning": reasoning})
+    options = {**sampling} if reasoning is None else {**sampling, "reasoning": reasoning}
     piped = not sys.stdin.isatty()
-    if piped and prompt and load.tensor_parallel:  # mpiexec makes even a terminal look like a pipe, which never ends
+    if piped and prompt and load.get("tensor_parallel"):  # mpiexec makes a terminal look like a pipe that never ends
         piped = bool(select.select([sys.stdin], [], [], 0.1)[0])
     given = read_all(sys.stdin, "standard input") if piped else ""
     # How an editor or `echo` ends a file is no part of a message, but it is where a raw text goes on from.
@@ -44,7 +45,7 @@ def run(
         raise RequestError("there is no prompt: give one after the model, or pipe it in")
     messages = [] if system is None else [{"role": "system", "content": system}]
 
-    with load.load(model) as llm:
+    with load_model(model, load) as llm:
         if not raw and llm.info.chat_template is None:
             raise RequestError("this model has no chat template: use --raw to continue a text, or --chat-template FILE")
         if text:

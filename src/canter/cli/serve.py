@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from canter.cli.options import LoadFlags, Model, SamplingFlags
+from canter.api.options import LoadOptions, Options
+from canter.cli.options import ModelArgument, load_model
 from canter.errors import RequestError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def serve(
-    model: Model,
+    model: ModelArgument,
     *,
     host: Annotated[str | None, Option(help="The address to listen on. Defaults to 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="Defaults to 8000; 0 takes any free port.")] = None,
@@ -37,15 +38,15 @@ def serve(
     ray_address: Annotated[
         str | None, Option(metavar="HOST:PORT|auto", help="Put the replicas on this Ray cluster, not on a local one.")
     ] = None,
-    load: LoadFlags,
-    sampling: SamplingFlags,
+    load: LoadOptions,
+    sampling: Options,
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs, and a chat page.
 
     Sampling flags are defaults, for requests that do not set them.
     """
     from canter import server
-    from canter.api.protocol import Completion, Options, Request
+    from canter.api.protocol import Completion, Request
 
     flags: dict[str, Any] = {
         "host": host,
@@ -59,7 +60,7 @@ def serve(
         "max_held_bytes": max_held_bytes,
         "client_seconds": client_seconds,
         "drain_seconds": drain_seconds,
-        "defaults": Options(**sampling.keywords()),
+        "defaults": sampling,
     }
     settings = server.Settings(**{name: value for name, value in flags.items() if value is not None})
     server.listen(settings).close()  # a port in use is better reported before a long load than after
@@ -87,16 +88,16 @@ def _start_log() -> None:
 
 @contextmanager
 def _backend(
-    model: str, load: LoadFlags, replicas: int | None, ray_address: str | None
+    model: str, load: LoadOptions, replicas: int | None, ray_address: str | None
 ) -> Iterator[tuple["Backend", Callable[[], None] | None]]:
     """The backend, and what is left to warm up."""
     if replicas:
         from canter.cluster import open_cluster
 
-        with open_cluster(model, replicas, ray_address, load.keywords(), sys.stderr.isatty()) as cluster:
+        with open_cluster(model, replicas, ray_address, load, sys.stderr.isatty()) as cluster:
             yield cluster, None
     elif ray_address is not None:
         raise RequestError("--ray-address needs --replicas", "replicas")
     else:
-        with load.load(model) as llm:
+        with load_model(model, load) as llm:
             yield llm, llm.warm_up

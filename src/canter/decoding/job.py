@@ -10,8 +10,6 @@ import numpy as np
 
 from canter.kernels.logits import Sampling as Sampling
 
-MAX_LOGPROBS = 20
-
 Ending: TypeAlias = Literal["stop", "length", "cancelled"]
 
 

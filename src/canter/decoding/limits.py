@@ -1,9 +1,14 @@
 """Which jobs an engine takes. Another process can hold a copy, and refuse the rest without asking."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from canter.decoding.job import MAX_LOGPROBS, Job
 from canter.errors import ContextLengthError, RequestError
+
+if TYPE_CHECKING:
+    from canter.decoding.job import Job
+
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class Limits:
     short_of_memory: bool = False  # the context is less than the model's own
     short_length: int | None = None  # see `StateLayout`
 
-    def check(self, job: Job) -> None:
+    def check(self, job: "Job") -> None:
         if not job.prompt:
             raise RequestError("the prompt is empty", "prompt")
         most = self.context - (job.max_tokens != 0)  # an answer needs room for a token

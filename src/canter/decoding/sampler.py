@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from canter.compiler.memory import record_format
 from canter.decoding.constraints import Guesses
-from canter.decoding.job import MAX_LOGPROBS, Alternatives
+from canter.decoding.job import Alternatives
+from canter.decoding.limits import MAX_LOGPROBS
 from canter.decoding.noise import stream_of, uniform
 from canter.decoding.sequence import Sequence
 from canter.devices.device import Launch

@@ -10,11 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from canter.api.lanes import Lane
 from canter.server import sizes
-from canter.server.bodies import Generation, Object
+from canter.server.bodies import Object
 from canter.server.budget import Claim
 from canter.server.encoding import BATCH_BYTES, next_batch, pieces
 from canter.server.failures import Failure, explain
 from canter.server.monitoring import summary
+from canter.server.options import GenerationBody
 from canter.server.work import Backlog, Work
 from canter.server.writers import Writer
 
@@ -24,7 +25,9 @@ _LIGHT_TOKENS = 1_000  # without logprobs, this many are written in less time th
 class Exchange(Response):
     """One answer, in any dialect."""
 
-    def __init__(self, work: Work, body: Generation, writer: Writer, encoding: Lane, keep_alive_seconds: float) -> None:
+    def __init__(
+        self, work: Work, body: GenerationBody, writer: Writer, encoding: Lane, keep_alive_seconds: float
+    ) -> None:
         super().__init__()
         self._work = work
         self._request_body = body

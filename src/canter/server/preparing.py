@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from canter.api.lanes import GrammarLanes, Lane
+from canter.api.options import CONSTRAINTS
 from canter.api.protocol import Backend, Chat, Completion, Prepared, Request
 from canter.errors import RequestError
 from canter.server import sizes
@@ -50,7 +51,7 @@ class Preparer:
 
     def _lane(self, request: Request, claim: Claim) -> Lane:
         options, given = request.options, request.input
-        sources = [source for source in (options.json_schema, options.regex, options.grammar) if source is not None]
+        sources = [value for name, value in options.items() if name in CONSTRAINTS]
         if isinstance(given, Chat) and given.tools and (sources or _constrains_calls(given)):
             sources.append(given.tools)
         if sources:
@@ -61,10 +62,10 @@ class Preparer:
         """At the length that was asked for. An answer with none is only counted as it grows."""
         options, given = request.options, request.input
         room = self._backend.info.context - prompt_length
-        if options.max_tokens is not None:
-            generated = min(options.max_tokens, room)
+        if (max_tokens := options.get("max_tokens")) is not None:
+            generated = min(max_tokens, room)
         else:
-            generated = room if options.ignore_eos else 0
+            generated = room if options.get("ignore_eos") else 0
         echoed = prompt_length if isinstance(given, Completion) and given.score_prompt else 0
         return request.n * sizes.of_tokens(request, generated, echoed)
 

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from canter.api.lanes import Lane
 from canter.api.protocol import Backend, Request
 from canter.server.admission import Queue
-from canter.server.bodies import Generation
 from canter.server.budget import Budget
 from canter.server.exchange import Exchange
 from canter.server.monitoring import Metrics
+from canter.server.options import GenerationBody
 from canter.server.preparing import Preparer
 from canter.server.settings import Settings
 from canter.server.work import Work
@@ -39,7 +39,7 @@ class Service:
         self._encoding = Lane(2)
         self._chores = Lane(4)
 
-    def answer(self, body: Generation, requests: Sequence[Request], writer: Writer) -> Response:
+    def answer(self, body: GenerationBody, requests: Sequence[Request], writer: Writer) -> Response:
         work = Work(requests, self._preparer, self.queue, self.metrics)
         return Exchange(work, body, writer, self._encoding, self.settings.keep_alive_seconds)
 

@@ -4,14 +4,14 @@ import hashlib
 import ipaddress
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import cast
 
-from canter.api.protocol import Options
+from canter.api.options import CONSTRAINTS, Options
 from canter.errors import RequestError
 
 _HELD_BYTES = 512 << 20
 _HELD_BODIES = 16
-_CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,17 @@ class Settings:
 
     def with_defaults(self, options: Options, key: str | None = None) -> Options:
         """The options of a request from a client that showed this key."""
-        given = {name: value for name, value in vars(options).items() if value is not None}
-        if given.keys() & _CONSTRAINTS:  # a request's own replaces any of the three
-            given = dict.fromkeys(_CONSTRAINTS) | given
-        given["cache_salt"] = self._salt(options.cache_salt, key)
-        return replace(self.defaults, **given)
+        settled = {**self.defaults, **options, "cache_salt": self._salt(options.get("cache_salt"), key)}
+        if options.keys() & CONSTRAINTS:  # a request's own replaces any of the three
+            settled |= {name: options.get(name) for name in CONSTRAINTS}
+        return cast(Options, {name: value for name, value in settled.items() if value is not None})
 
     def _salt(self, own: str | None, key: str | None) -> str | None:
         """A client's salt can only narrow whom it shares prefixes with. As JSON, no part can pass for another."""
-        if key is None and self.defaults.cache_salt is None:
+        if key is None and self.defaults.get("cache_salt") is None:
             return own
         tenant = key and hashlib.sha256(key.encode()).hexdigest()  # the key itself goes no further
-        return json.dumps([tenant, self.defaults.cache_salt, own])
+        return json.dumps([tenant, self.defaults.get("cache_salt"), own])
 
 
 def is_loopback(host: str) -> bool:

@@ -18,7 +18,7 @@ def of_prompt(request: Request, length: int) -> int:
 
 
 def of_tokens(request: Request, generated: int, echoed: int) -> int:
-    return generated * (_TOKEN if request.options.logprobs is None else _SCORED_TOKEN) + echoed * _SCORED_TOKEN
+    return generated * (_TOKEN if request.options.get("logprobs") is None else _SCORED_TOKEN) + echoed * _SCORED_TOKEN
 
 
 def of_chunk(request: Request, chunk: Chunk) -> int:

@@ -64,7 +64,7 @@ class Work:
             batch = await self._preparer.prepare(requests, claim)
             seconds = time.perf_counter() - start
             self.prompts = [prepared.prompt for prepared in batch]
-            self.scored = requests[0].options.logprobs is not None
+            self.scored = requests[0].options.get("logprobs") is not None
             claim.begun = True
             async with asyncio.TaskGroup() as group:
                 for position, (request, prepared) in enumerate(zip(requests, batch, strict=True)):

@@ -12,9 +12,10 @@ from pydantic_core import from_json, to_json
 
 from canter.api.protocol import Backend, Chunk, ModelInfo, ToolCallDelta
 from canter.decoding.job import Token
-from canter.server.bodies import Generation, Object
+from canter.server.bodies import Object
 from canter.server.failures import Failure
 from canter.server.logprobs import listed
+from canter.server.options import GenerationBody
 
 
 class Writer(ABC):
@@ -26,7 +27,7 @@ class Writer(ABC):
     media_type = "text/event-stream; charset=utf-8"
     end = b""  # follows the last event of a stream that finished
 
-    def __init__(self, backend: Backend, body: Generation) -> None:
+    def __init__(self, backend: Backend, body: GenerationBody) -> None:
         self.backend = backend
         self.model = body.model or model_name(backend.info)
         self.created = int(time.time())
@@ -79,7 +80,7 @@ class BlockWriter(Writer):
     the calls that come complete: one that comes in pieces is under a grammar, which allows no text after it.
     """
 
-    def __init__(self, backend: Backend, body: Generation) -> None:
+    def __init__(self, backend: Backend, body: GenerationBody) -> None:
         super().__init__(backend, body)
         self.blocks: list[Block] = []
         self.last = Chunk()

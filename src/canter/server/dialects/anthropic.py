@@ -1,14 +1,14 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
 from canter.api.protocol import Backend, Chat, Request
 from canter.errors import RequestError
-from canter.server.bodies import Body, ByType, Count, Generation, Many, Names, Object, Unset, Unsupported
+from canter.server.bodies import Body, ByType, Many, Names, Object, Unset, Unsupported
 from canter.server.dialects.choices import ResponseFormat
 from canter.server.dialects.conversation import (
     Content,
@@ -23,6 +23,7 @@ from canter.server.dialects.conversation import (
 )
 from canter.server.dialects.tools import Function, HostedTool, named_tool
 from canter.server.failures import Failure
+from canter.server.options import GenerationBody, range_of
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
 from canter.server.writers import Block, BlockWriter, encode, new_id, parse_unfinished
@@ -136,10 +137,10 @@ class ToolChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Count | None = None
+    budget_tokens: Annotated[int | None, range_of("reasoning_budget")] = None
 
 
-class CountBody(Generation):
+class CountBody(GenerationBody):
     messages: Many[Turn] = Field(min_length=1)
     system: Content = ""
     stop_sequences: Many[str] | None = None
@@ -151,7 +152,7 @@ class CountBody(Generation):
 
     names: ClassVar[Names] = {"json_schema": "output_config.format", "prompt": "messages", "stop": "stop_sequences"}
     unsupported: ClassVar[Unsupported] = {
-        **Generation.unsupported,
+        **GenerationBody.unsupported,
         "compaction": (),
         "n": (1,),
         "response_format": (),
@@ -204,8 +205,12 @@ class CountBody(Generation):
         return [tool.to_tool() for tool in (*declared, *defined.values()) if offered.get(tool.name, True)]
 
 
+def _unless_unset(count: Any) -> Any:
+    return None if count == -1 else count
+
+
 class MessageBody(CountBody):
-    max_tokens: Annotated[Count | None, BeforeValidator(lambda count: None if count == -1 else count)]  # 0 only caches
+    max_tokens: Annotated[int | None, BeforeValidator(_unless_unset), range_of("max_tokens")]  # 0 only caches
 
     unset: ClassVar[Unset] = {**CountBody.unset, "max_tokens": ()}  # it is required here
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from canter.api.protocol import Backend, Chat, Chunk, Request, ToolCallDelta
 from canter.api.results import merge
 from canter.errors import RequestError
-from canter.server.bodies import Body, ByType, Many, Names, Object, Positive, Scoring, Unsupported
+from canter.server.bodies import Body, ByType, Many, Names, Object, Unsupported
 from canter.server.dialects.choices import ChoicesBody, ChoicesWriter
 from canter.server.dialects.conversation import (
     Content,
@@ -33,6 +33,7 @@ from canter.server.dialects.tools import (
 )
 from canter.server.guesses import Attribution
 from canter.server.monitoring import tokens_per_second
+from canter.server.options import ScoringBody, range_of
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
 
@@ -106,9 +107,9 @@ class AllowedChoice(Body):
     allowed_tools: AllowedTools
 
 
-class ChatBody(ChoicesBody, Scoring):
+class ChatBody(ScoringBody, ChoicesBody):
     messages: Many[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: Positive | None = None
+    max_completion_tokens: Annotated[int | None, range_of("max_tokens")] = None
     tools: Many[ChatTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | CustomTool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
@@ -135,7 +136,6 @@ class ChatBody(ChoicesBody, Scoring):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         options = self.to_options(
             max_tokens=self.max_completion_tokens,
-            logprobs=self.alternatives(),
             json_schema=self.response_format.to_schema(),
         )
         messages = [message.to_message() for message in self.messages]

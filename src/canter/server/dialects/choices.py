@@ -9,8 +9,9 @@ from pydantic import Field
 from canter.api.protocol import Backend, Chunk
 from canter.decoding.job import Usage
 from canter.errors import RequestError
-from canter.server.bodies import Body, Generation, Object, Positive
+from canter.server.bodies import Body, Object, Positive
 from canter.server.failures import Failure
+from canter.server.options import GenerationBody
 from canter.server.writers import Writer, new_id
 
 
@@ -39,7 +40,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class ChoicesBody(Generation):
+class ChoicesBody(GenerationBody):
     n: Positive = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()

@@ -4,13 +4,12 @@ import codecs
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from canter.api.protocol import Backend, Chunk, Completion, Request
 from canter.decoding.job import Token
 from canter.errors import RequestError
-from canter.server.bodies import Alternatives, Count, Ids, Many, Object
+from canter.server.bodies import Ids, Many, Object
 from canter.server.dialects.choices import ChoicesBody, ChoicesWriter
 from canter.server.encoding import Deferred
 from canter.server.logprobs import finite
@@ -25,8 +24,6 @@ class CompletionBody(ChoicesBody):
     prompt: str | Many[str] | Ids | Many[Ids]
     suffix: str | None = None
     echo: bool = False
-    logprobs: Alternatives | None = None
-    max_tokens: Count | None = Field(default=None, validation_alias=AliasChoices("max_tokens", "n_predict"))
 
     def prompts(self) -> Sequence[str | Sequence[int]]:
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
@@ -37,13 +34,12 @@ class CompletionBody(ChoicesBody):
             raise RequestError("echo cannot be used with suffix", "echo")
         if len(prompts := self.prompts()) > settings.max_samples:
             raise RequestError(f"{len(prompts)} prompts are over the limit of {settings.max_samples}", "prompt")
-        unset = self.max_tokens is None and settings.defaults.max_tokens is None
+        unset = "max_tokens" not in self.given() and settings.defaults.get("max_tokens") is None
         options = self.to_options(
             max_tokens=_MAX_TOKENS if unset else None,
-            logprobs=self.logprobs,
             json_schema=self.response_format.to_schema(),
         )
-        score = self.echo and self.logprobs is not None
+        score = self.echo and self.alternatives() is not None
         return [Request(Completion(prompt, self.suffix or None, score), options, self.n) for prompt in prompts]
 
 
@@ -53,6 +49,7 @@ class CompletionWriter(ChoicesWriter):
     def __init__(self, backend: Backend, body: CompletionBody) -> None:
         super().__init__(backend, body)
         self._body = body
+        self._scores = body.alternatives() is not None
         self._positions: dict[int, _Position] = {}  # of the samples that have begun
 
     def deltas(self, chunk: Chunk) -> Iterator[Object]:
@@ -63,13 +60,13 @@ class CompletionWriter(ChoicesWriter):
     def choice(self, sample: Chunk) -> Object:
         body, text = self._body, sample.text
         prompt_offsets: list[int] = []
-        if sample.index not in self._positions and (body.echo or body.logprobs is not None):
+        if sample.index not in self._positions and (body.echo or self._scores):
             prompt = self._prompt_text(sample.index)
             position = self._positions[sample.index] = _Position(self.backend)
             prompt_offsets = position.pass_prompt(sample.prompt_tokens, len(prompt))
             if body.echo:
                 text = prompt + text
-        logprobs = None if body.logprobs is None else self._logprobs(sample, prompt_offsets)
+        logprobs = self._logprobs(sample, prompt_offsets) if self._scores else None
         return {"index": sample.index, "text": text, "logprobs": logprobs, "finish_reason": sample.finish_reason}
 
     def _prompt_text(self, index: int) -> str:

@@ -8,21 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
-from canter.api.protocol import Backend, Chat, Chunk, Completion, ModelInfo, Options, Request, ToolCallDelta
+from canter.api.options import Options
+from canter.api.protocol import Backend, Chat, Chunk, Completion, ModelInfo, Request, ToolCallDelta
 from canter.api.results import merge
 from canter.errors import RequestError
-from canter.server.bodies import (
-    USUAL_WINDOW,
-    Body,
-    ByType,
-    Generation,
-    Many,
-    Names,
-    Object,
-    Sampling,
-    Scoring,
-    Unsupported,
-)
+from canter.server.bodies import Body, ByType, Many, Names, Object, Unsupported
 from canter.server.dialects.conversation import (
     Effort,
     for_model,
@@ -33,17 +23,18 @@ from canter.server.dialects.conversation import (
 )
 from canter.server.dialects.tools import FunctionTool, HostedTool
 from canter.server.failures import Failure
+from canter.server.foreign import USUAL_WINDOW
+from canter.server.options import OptionsBody, ScoringBody
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
 from canter.server.writers import Writer, encode, parse_arguments, timestamp
 
 
-class ModelOptions(Sampling):
+class ModelOptions(OptionsBody):
     num_predict: Annotated[int, Field(ge=-2, lt=2**63)] = -1  # below 0, to the context's end
-    temperature: Annotated[float, Field(ge=0)] | None = None
 
 
-class OllamaBody(Generation, Scoring):
+class OllamaBody(ScoringBody):
     stream: bool = True
     options: ModelOptions = ModelOptions()
     format: Literal["", "json"] | Object = ""
@@ -51,7 +42,7 @@ class OllamaBody(Generation, Scoring):
 
     names: ClassVar[Names] = {"json_schema": "format"}
     unsupported: ClassVar[Unsupported] = {
-        **Generation.unsupported,
+        **ScoringBody.unsupported,
         "_debug_render_only": (False,),
         "context": (),
         "images": (),
@@ -60,15 +51,18 @@ class OllamaBody(Generation, Scoring):
         "template": (),
     }
 
+    def alternatives(self) -> int | None:
+        return self.options.alternatives() if self.logprobs is False else super().alternatives()
+
     def all_options(self) -> Options:
         own = self.options.model_dump(exclude_unset=True, exclude={"num_predict"})
         if self.options.num_predict >= 0:
             own["max_tokens"] = self.options.num_predict
-        if own.keys() & {"presence_penalty", "frequency_penalty"} and self.repetition_window is None:
+        if own.keys() & {"presence_penalty", "frequency_penalty"} and "repetition_window" not in self.given():
             own.setdefault("repetition_window", USUAL_WINDOW)  # Ollama's window covers these too
         if self.format != "":
             own["json_schema"] = {"type": "object"} if self.format == "json" else self.format
-        return self.to_options(**own, logprobs=self.alternatives())
+        return self.to_options(**own)
 
     def to_chat(self, messages: Sequence[Object], tools: Sequence[FunctionTool | HostedTool] = ()) -> Chat:
         reasoning, template_kwargs = (

@@ -10,13 +10,14 @@ from starlette.responses import Response
 
 from canter.api.protocol import Backend, Chat, Chunk, Request
 from canter.errors import RequestError
-from canter.server.bodies import Body, Generation, Many, Names, Object, Positive, Scoring, Unsupported
+from canter.server.bodies import Body, Many, Names, Object, Unsupported
 from canter.server.dialects.choices import ResponseFormat
 from canter.server.dialects.conversation import ReasoningSettings, for_model, with_effort
 from canter.server.dialects.responses_items import Item, MessageItem, added_tools, to_messages
 from canter.server.dialects.responses_tools import ResponseTool, Toolbox, ToolChoice
 from canter.server.dialects.tools import HostedTool, custom_input
 from canter.server.failures import Failure
+from canter.server.options import ScoringBody, range_of
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
 from canter.server.writers import Block, BlockWriter, new_id, parse_unfinished
@@ -30,10 +31,10 @@ class TextSettings(Body):
     format: TextFormat = TextFormat(type="text")
 
 
-class ResponseBody(Generation, Scoring):
+class ResponseBody(ScoringBody):
     input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Positive | None = None
+    max_output_tokens: Annotated[int | None, range_of("max_tokens")] = None
     tools: Many[ResponseTool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -44,7 +45,7 @@ class ResponseBody(Generation, Scoring):
 
     names: ClassVar[Names] = {"json_schema": "text.format", "messages": "input", "prompt": "input"}
     unsupported: ClassVar[Unsupported] = {
-        **Generation.unsupported,
+        **ScoringBody.unsupported,
         "background": (False,),
         "conversation": (),
         "moderation": (),
@@ -75,7 +76,7 @@ class ResponseBody(Generation, Scoring):
         reasoning, template_kwargs = with_effort(self.reasoning.effort, self.chat_template_kwargs)
         chat = Chat(messages, tools, choice, self.parallel_tool_calls, reasoning, chat_template_kwargs=template_kwargs)
         schema = self.text.format.to_schema()
-        options = self.to_options(max_tokens=self.max_output_tokens, logprobs=self.alternatives(), json_schema=schema)
+        options = self.to_options(max_tokens=self.max_output_tokens, json_schema=schema)
         return Request(for_model(chat, "input"), options)
 
 
