@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+import canter
 from canter.decoding.job import Job
 from canter.decoding.limits import Limits
 from canter.decoding.sequence import Sequence
@@ -13,7 +14,6 @@ from canter.errors import RequestError
 from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
 from canter.lookahead.auto import Auto
-from canter.lookahead.choosing import make_drafter
 from canter.lookahead.jacobi import Jacobi, JacobiSettings
 from canter.lookahead.pricing import Prices
 from canter.lookahead.trees import paths_of, tree_of
@@ -192,4 +192,4 @@ def test_trees_are_depth_first_with_the_earliest_paths_on_the_first_branch():
 @pytest.mark.parametrize("sizes", [(3, 1, 3), (100, 5, 3)])
 def test_bad_settings_are_named(sizes):
     with pytest.raises(RequestError, match=r"(?i)jacobi"):
-        make_drafter("auto", *sizes)
+        canter.load("model", **dict(zip(("jacobi_window", "jacobi_ngram", "jacobi_guesses"), sizes, strict=True)))

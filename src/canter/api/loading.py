@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from canter.api.options import LoadOptions
-from canter.api.protocol import ModelInfo
 from canter.api.values import ModelName, checked, declared, defaults
 from canter.checkpoint import TextSource, open_text
+from canter.errors import RequestError
+from canter.graph.batch import MAX_ROWS
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
 
@@ -42,7 +43,7 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
     ranks = lead_ranks() if given.get("tensor_parallel") else None  # first, so that one rank alone reports mistakes
     name = _MODEL.checked("model", model)
     options = defaults(LoadOptions) | checked(LoadOptions, given)
-    quantize, drafter = options["quantize"], _drafter(options)
+    _check_jacobi(options)
 
     from canter.models import open_model, trace
 
@@ -52,9 +53,11 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
         # Imported here: `load_tokenizer` needs no compiler, and the tokenizer loads meanwhile.
         from canter.api.llm import LLM
         from canter.api.planner import Planner
+        from canter.api.protocol import ModelInfo
         from canter.engine import EngineSettings, open_engine
         from canter.runtime import Plan
 
+        quantize, drafter = options["quantize"], _drafter(options)
         settings = EngineSettings(
             context=options["context"] or opened.config.context,
             context_may_shrink=options["context"] is None,
@@ -122,6 +125,13 @@ def _trace(model: str | Path, context: int) -> "Graph":
 def open_dialogue(source: TextSource, template: Path | None) -> tuple[Tokenizer, ChatTemplate | None]:
     tokenizer = Tokenizer.open(source)
     return tokenizer, ChatTemplate.open(source, tokenizer, template)
+
+
+def _check_jacobi(options: Mapping[str, Any]) -> None:
+    rows = (options["jacobi_window"] + options["jacobi_guesses"]) * (options["jacobi_ngram"] - 1)
+    if rows > MAX_ROWS and options["lookahead"] != "off":
+        message = f"these Jacobi settings need {rows} rows a step, and the limit is {MAX_ROWS}"
+        raise RequestError(message, "jacobi_window")
 
 
 def _drafter(options: Mapping[str, Any]) -> "Drafter | None":
