@@ -305,8 +305,8 @@ def test_a_repository_with_an_adapter_is_refused(hub, has_base):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"extra": {"a": (np.zeros((1, 54), np.uint8), "TQ1_0")}}, "format TQ1_0"),
-        ({"extra": {"a": (np.zeros((1, 54), np.uint8), "TQ1_0")}, "split_max_tensors": 8}, "format TQ1_0"),
+        ({"extra": {"a": (np.zeros((1, 292), np.uint8), "Q8_K")}}, "format Q8_K"),
+        ({"extra": {"a": (np.zeros((1, 292), np.uint8), "Q8_K")}, "split_max_tensors": 8}, "format Q8_K"),
         ({"changes": {"general.architecture": "mamba", "general.description": "long" * 100_000}}, "'mamba'"),
         ({"changes": {"llama.expert_count": 8}}, "expert_count = 8"),
     ],

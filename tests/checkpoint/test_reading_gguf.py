@@ -1,6 +1,7 @@
 import random
 import struct
 import weakref
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -37,7 +38,17 @@ def test_keys_and_tensors_equal_those_of_the_gguf_package(name):
 
 
 def test_type_numbers_are_ggmls():
-    assert TYPE_NAMES.items() <= {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.items()
+    newer = {42: "Q2_0", 43: "F8_E4M3"}  # than the package
+    assert TYPE_NAMES.items() <= (newer | {kind.value: kind.name for kind in gguf.GGMLQuantizationType}).items()
+
+
+@pytest.mark.parametrize(
+    ("number", "name"), [(139, "IQ4_K of ik_llama.cpp"), (212, "Q4_K_R4 of ik"), (77, "number 77")]
+)
+def test_another_engines_format_is_refused_by_name(number, name):
+    file = read_gguf(GGUFS["llama"])
+    with pytest.raises(UnsupportedError, match=f"weight format {name}"):
+        file.weight(replace(file.tensors[0], type=number))
 
 
 @pytest.mark.parametrize("odd_share", [0, 0.001, 0.3, 1])
@@ -161,7 +172,7 @@ def test_sampling_defaults_are_read(tmp_path):
         ({"name": "gemma3", "changes": {"gemma3.rope.dimension_count_swa": 8}}, UnsupportedError, "count_swa = 8"),
         ({"changes": {"llama.attention.causal": False}}, UnsupportedError, "llama.attention.causal"),
         ({"changes": {"llama.rope.scaling.type": "new"}}, UnsupportedError, "rope.scaling.type = 'new'"),
-        ({"extra": {"a": (np.zeros((1, 54), np.uint8), "TQ1_0")}}, UnsupportedError, "format TQ1_0"),
+        ({"extra": {"a": (np.zeros((1, 292), np.uint8), "Q8_K")}}, UnsupportedError, "format Q8_K"),
         ({"extra": {"output_norm.bias": (np.ones(64, np.float32), "F32")}}, UnsupportedError, "output_norm.bias"),
     ],
 )

@@ -32,9 +32,12 @@ def whole_numbers(rng, rows, columns):
     return np.ldexp(codes, rng.integers(-2, 1, (rows, -(-columns // 256))).repeat(256, axis=1)[:, :columns])
 
 
-@pytest.mark.parametrize("name", slow_but(FORMATS, "BF16", "Q4_1", "IQ4_NL", "Q6_K"))
+@pytest.mark.parametrize("name", slow_but(FORMATS, "BF16", "Q4_1", "IQ4_NL", "Q6_K", "NVFP4"))
 def test_a_product_in_each_format(emulation, name):
-    rng, columns = np.random.default_rng(0), {1: 277, 32: 19 * 32, 256: 5 * 256}[FORMATS[name].size]
+    rng, columns = (
+        np.random.default_rng(0),
+        {1: 277, 32: 19 * 32, 64: 19 * 64, 128: 9 * 128, 256: 5 * 256}[FORMATS[name].size],
+    )
     output = ops.linear(given(whole_numbers(rng, 11, columns)), random_weight(rng, name, 301, columns))
     check(emulation, output, SINGLE, 11)
 

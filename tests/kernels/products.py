@@ -12,7 +12,10 @@ ROWS, OUTPUTS = 256, 333
 
 def product_of(name):
     """The inputs, the weight, and their product's graph. Rows are longer than one burst of unpacking."""
-    rng, columns = np.random.default_rng(0), {1: 77, 32: 19 * 32, 256: 3 * 256}[FORMATS[name].size]
+    rng, columns = (
+        np.random.default_rng(0),
+        {1: 77, 32: 19 * 32, 64: 11 * 64, 128: 5 * 128, 256: 3 * 256}[FORMATS[name].size],
+    )
     inputs = np.ldexp(uniform(rng, ROWS, columns), rng.integers(-8, 8, (ROWS, 1)))
     inputs[:3], inputs[-3:] = [[1], [-1], [0]], [[1], [-1], [0]]  # every code is ±127, or 0
     weight = random_weight(rng, name, OUTPUTS, columns)

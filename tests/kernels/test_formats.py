@@ -5,7 +5,7 @@ import pytest
 from canter.graph import ops
 from canter.graph.graph import Graph
 from canter.kernels.matrices import quantize
-from canter.quant import FORMATS, Float
+from canter.quant import FORMATS, Float, Separate
 from canter.quant.decode import ArrayBlock
 from tests.kernels.guards import guarded
 from tests.kernels.products import OUTPUTS, ROWS, product_of
@@ -17,10 +17,15 @@ def as_multiplied(inputs, format):
     """Activations as a kernel sees them: each block in 127 steps either side of 0."""
     if isinstance(format, Float):
         return inputs.astype(np.float64)
-    blocks = inputs.reshape(len(inputs), -1, format.size)
+    blocks = inputs.reshape(len(inputs), -1, format.span)
     largest = abs(blocks).max(-1, keepdims=True)
     codes = np.rint(blocks * (np.float32(127) / np.where(largest > 0, largest, 1)))
     return (codes.astype(np.float64) * (largest * np.float32(1 / 127))).reshape(inputs.shape)
+
+
+def summed_exactly(format):
+    """How many products a kernel adds as integers."""
+    return format.group if isinstance(format, Separate) else format.size
 
 
 def largest_terms(weight):
@@ -43,7 +48,7 @@ def test_a_product_is_exact_but_for_rounding_and_the_same_at_any_number_of_rows(
         for rows in (*range(1, 10), 17):
             assert_same_bits(read(rows, rows, rows), result[: 3 * rows])
     multiplied = as_multiplied(inputs, format)
-    roundings = 2 * weight.columns // format.size + getattr(format, "groups", 0) + 4
+    roundings = 2 * weight.columns // summed_exactly(format) + getattr(format, "groups", 0) + 4
     tolerance = roundings * EPSILON * (abs(multiplied) @ largest_terms(weight).T)
     assert_within(result, multiplied @ gguf_values(weight).T, tolerance)
 
@@ -66,7 +71,10 @@ def test_an_embedding_that_is_also_a_matrix_is_the_stored_row(name):
 @pytest.mark.parametrize(
     ("tiling", "name"),
     [("neon", "F16"), ("avx2", "IQ2_S"), ("avx512", "BF16")]
-    + [pytest.param(*case, marks=pytest.mark.slow) for case in (("neon", "Q4_1"), ("avx512", "Q8_0"))],
+    + [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in (("neon", "Q4_1"), ("avx512", "Q8_0"), ("neon", "NVFP4"))
+    ],
 )
 def test_the_portable_lowering_in_other_tiles_gives_the_same_bits(tiling, name):
     _, _, output = product_of(name)

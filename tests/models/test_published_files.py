@@ -17,7 +17,7 @@ from tests.tiny import CONTEXT, GGUFS, MODELS, TOKENS, expected_logits, mean_kl
 
 VECTOR = np.ones(8, np.float32), "F32"
 # A tower's formats need not be ones that Canter runs.
-TOWER = {"v.blk.0.attn_q.weight": (np.zeros((1, 54), np.uint8), "TQ1_0"), "mm.norm.weight": VECTOR}
+TOWER = {"v.blk.0.attn_q.weight": (np.zeros((1, 292), np.uint8), "Q8_K"), "mm.norm.weight": VECTOR}
 UNSCALED = ["gemma3.rope.scaling.type", "gemma3.rope.scaling.factor"]
 
 

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 from canter.quant import FORMATS, Float, Quantized, Weight
+from tests.quant.decoded import SAVED
 
 QUANTIZED = [name for name, format in FORMATS.items() if isinstance(format, Quantized)]
 
@@ -21,6 +22,10 @@ def stored(name, data):
 def random_weight(rng, name, rows, columns):
     """Row i of the first 256 has i in every byte but its real factors, which gives runs of the extreme codes."""
     format = FORMATS[name]
+    if name == "F8_E4M3":
+        return stored(
+            name, (rng.integers(0, 0x7F, (rows, columns)) | rng.integers(0, 2, (rows, columns)) << 7).astype(np.uint8)
+        )
     if isinstance(format, Float):
         return stored(name, gguf.quantize(uniform(rng, rows, columns), gguf.GGMLQuantizationType[name]).view(np.uint8))
     blocks = rng.integers(0, 256, (rows, columns // format.size, format.block_bytes), np.uint8)
@@ -29,10 +34,17 @@ def random_weight(rng, name, rows, columns):
         start = format.locate(field.name)[1]
         if field.name in ("d", "dmin", "m"):
             blocks[..., start : start + 2] = uniform(rng, *blocks.shape[:2], 1).astype(np.float16).view(np.uint8)
-        elif field.name == "e":
+        elif name == "MXFP4" and field.name == "e":
             blocks[..., start] = rng.integers(120, 130, blocks.shape[:2])
+        elif name == "NVFP4" and field.name == "e":
+            blocks[..., start : start + 4] = rng.integers(0, 0x80, (*blocks.shape[:2], 4))
+    if name == "IQ1_M":
+        blocks[..., -1] &= 0xBF  # the top bit of its float16's exponent
     return stored(name, blocks.reshape(rows, -1))
 
 
 def gguf_values(weight):
+    """For the formats that the package lacks they are our own, which test_formats.py holds to llama.cpp's."""
+    if weight.format.name in SAVED:
+        return weight.values()
     return gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[weight.format.name])

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from canter.checkpoint.files import MOST_TENSORS, CutOffError, contents, cut_off, stored_weight
+from canter.checkpoint.foreign_types import foreign_name
 from canter.errors import ModelError, UnsupportedError
 from canter.quant import FORMATS, Weight
 
@@ -58,6 +59,8 @@ TYPE_NAMES = {
     39: "MXFP4",
     40: "NVFP4",
     41: "Q1_0",
+    42: "Q2_0",
+    43: "F8_E4M3",
 }
 
 
@@ -82,7 +85,7 @@ class GgufFile:
         return read_weights(self.parts(), lambda name: True)
 
     def weight(self, tensor: StoredTensor) -> Weight:
-        kind = TYPE_NAMES.get(tensor.type, f"number {tensor.type}")
+        kind = TYPE_NAMES.get(tensor.type) or foreign_name(tensor.type)
         if kind not in FORMATS:
             raise UnsupportedError(
                 f"tensor {tensor.name} has the weight format {kind}, which is not supported; "

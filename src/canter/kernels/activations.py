@@ -24,11 +24,16 @@ class Activations:
     @staticmethod
     def of(format: Format) -> "Activations | None":
         """What weights in `format` are multiplied with. `None` is float32."""
-        return Activations(format.size, format.group, -format.zero or 1) if isinstance(format, Quantized) else None
+        return Activations(format.span, format.group, -format.zero or 1) if isinstance(format, Quantized) else None
 
     @property
     def block_bytes(self) -> int:
         return self.size + 4 + 4 * (self.size // self.group)
+
+    def locate(self, first: Ptr[u8], group: Index) -> tuple[Ptr[u8], Index]:
+        """The block that has a group, counted from the `first` block's, and which of that block's groups it is."""
+        groups = self.size // self.group
+        return first + group // groups * self.block_bytes, group % groups
 
     def quad(self, block: Ptr[u8], quad: Index) -> Value:
         return block.cast(u32)[quad]

@@ -75,7 +75,8 @@ class PackedBlock:
 
     def gather(self, table: Entries, index: Callable[[Block], Value]) -> list[Value]:
         assert isinstance(self.format, Quantized)
-        if can_permute(self.lanes) and self.format.group == 32:  # shorter groups leave the table no registers
+        # Shorter groups leave even a small table no registers.
+        if can_permute(self.lanes) and self.format.group == 32 and len(table) <= 256:
             return [permute(words.tolist(), index(self)) for words in table.T]
         # Indices are read row by row, which is quicker than taking a vector of them apart.
         count = table.shape[1]

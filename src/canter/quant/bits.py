@@ -36,6 +36,28 @@ def permuted(word: Word, place: Callable[[int], int], count: int = 32) -> Word:
     return sum((word >> index & 1) << place(index) for index in range(count))
 
 
+def _exchanged(word: Word, low: int, high: int) -> Word:
+    """Each bit moved to the place whose number has its binary digits `low` and `high` exchanged."""
+    rising = sum(1 << place for place in range(32) if place >> low & 1 and not place >> high & 1)
+    distance = (1 << high) - (1 << low)
+    differing = (word ^ word >> distance) & rising
+    return word ^ differing ^ differing << distance
+
+
 def bit_per_byte(word: Word) -> Word:
     """Move bit 4 × q + b to bit q of byte b, so that one shift finds a quad's four bits."""
-    return permuted(word, lambda index: index % 4 * 8 + index // 4)
+    for digits in ((0, 2), (1, 3), (2, 4), (3, 4)):
+        word = _exchanged(word, *digits)
+    return word
+
+
+def pair_per_byte(word: Word) -> Word:
+    """The same for pairs of bits."""
+    return _exchanged(_exchanged(word, 1, 3), 2, 4)
+
+
+def trits(word: Word, place: int) -> Word:
+    """Each byte is a fraction of 256. This is its digit in base 3 at `place` after the point."""
+    lows = 0x00FF00FF  # every other byte, so that each has room for its product
+    even, odd = (((word >> shift & lows) * 3**place & lows) * 3 for shift in (0, 8))
+    return even >> 8 & lows | odd & lows << 8

@@ -6,7 +6,7 @@ an octet, then fit a word, so that one gather finds them all: the first quad in 
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice, pairwise
 from typing import ClassVar
 
@@ -50,13 +50,32 @@ def _running_parity(word: Word) -> Word:
     return word
 
 
-class Codebook(Quantized):
+def _entries(name: str) -> Entries:
+    """A word for each entry of a format's codebook, with the ranks of its weights in their nibbles."""
+    from gguf import quants  # slow to import
+
+    source = getattr(quants, name)
+    source.init_grid()
+    ranks = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape))
+    return np.asarray((ranks << [_nibble(weight) for weight in range(ranks.shape[1])]).sum(axis=1), np.uint32)
+
+
+class ByGroup(Quantized):
+    """A group's quads share their lookups, so a subclass writes `group_codes`."""
+
+    size, rolled = 256, True
+
+    def codes(self, block: Block, quad: int) -> Word:
+        group, within = divmod(quad, self.group // 4)
+        return next(islice(self.group_codes(block, group), within, None))
+
+
+class Codebook(ByGroup):
     """Only an index's low byte is gathered by, since a byte takes one load. Its other bits name a page of 256 entries.
 
     Ranks leave half of a word unused, so pages come in pairs, `apart` bits from one another.
     """
 
-    size, rolled = 256, True
     magnitudes: ClassVar[tuple[int, ...]]
     unit: ClassVar[float]  # of the block's scale
     paged: ClassVar[bool] = False
@@ -93,10 +112,6 @@ class Codebook(Quantized):
         table = tuple(self.zero + sign * magnitude for sign in (1, -1) for magnitude in (self.magnitudes * 3)[:8])
         return (block.translate(table, quad) for quad in self.quads(block, group))
 
-    def codes(self, block: Block, quad: int) -> Word:
-        group, within = divmod(quad, self.group // 4)
-        return next(islice(self.group_codes(block, group), within, None))
-
     def entry(self, block: Block, group: int, entry: int) -> Word:
         """Its weights' ranks."""
         found, *others = block.gather(self._table, lambda row: self.index(row, group, entry))
@@ -109,12 +124,7 @@ class Codebook(Quantized):
 
     @cached_property
     def _table(self) -> Entries:
-        from gguf import quants  # slow to import
-
-        source = getattr(quants, self.name)
-        source.init_grid()
-        ranks = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape))
-        pages = (ranks << [_nibble(weight) for weight in range(ranks.shape[1])]).sum(axis=1).reshape(-1, 256)
+        pages = _entries(self.name).reshape(-1, 256)
         return np.array((pages[::2] | pages[1::2] << self.apart if self.paged else pages).T, np.uint32)
 
 
@@ -233,3 +243,64 @@ class IQ2_S(Octets):
 
     def signs(self, block: Block, group: int) -> Word:
         return block.word("signs", group // 2) << block.number(group % 2 * 2)
+
+
+class Ternary(ByGroup):
+    """An entry is eight weights of −1, 0 or 1, with no signs apart. One more bit moves them an eighth up or down."""
+
+    highest, zero = 18, 9  # in eighths
+
+    @abstractmethod
+    def index(self, block: Block, group: int, entry: int) -> Word:
+        """Eleven bits."""
+
+    @abstractmethod
+    def down(self, block: Block, group: int, entry: int) -> Word:
+        """That one bit, with any bits above."""
+
+    def group_codes(self, block: Block, group: int) -> Iterator[Word]:
+        for entry in range(self.group // 8):
+            [ranks] = block.gather(self._table, partial(self.index, group=group, entry=entry))
+            up = (self.down(block, group, entry) & 1) - 1 & 2 * EACH_BYTE
+            yield from (bits(ranks, start, 2, to=3) | up for start in (0, 4))
+
+    @cached_property
+    def _table(self) -> Entries:
+        return _entries(self.name)[:, None]
+
+
+class IQ1_S(Ternary):
+    """A group's `qh` is the top three bits of four indices, three bits of scale, and the bit that moves them all."""
+
+    fields = (Field("d", 2), Field("qs", 4, 8), Field("qh", 2, 8))
+
+    def index(self, block: Block, group: int, entry: int) -> Word:
+        return byte(block.word("qs", group), entry) | (block.word("qh", group) >> 3 * entry & 7) << 8
+
+    def down(self, block: Block, group: int, entry: int) -> Word:
+        return block.word("qh", group) >> 15
+
+    def scale(self, block: Block) -> Real:
+        return super().scale(block) * 0.125
+
+    def group_scale(self, block: Block, group: int) -> Word:
+        return block.word("qh", group) >> 11 & 0xE | 1
+
+
+class IQ1_M(Ternary):
+    """An entry has a nibble of `qh`. Each of `scales` has four groups', below a nibble of the block's float16."""
+
+    group = 16
+    fields = (Field("qs", 2, 16), Field("qh", 1, 16), Field("scales", 2, 4))
+
+    def index(self, block: Block, group: int, entry: int) -> Word:
+        return byte(block.word("qs", group), entry) | (block.word("qh", group) >> 4 * entry & 7) << 8
+
+    def down(self, block: Block, group: int, entry: int) -> Word:
+        return block.word("qh", group) >> 4 * entry + 3
+
+    def scale(self, block: Block) -> Real:
+        return block.half(sum(block.word("scales", part) >> 12 << 4 * part for part in range(4))) * 0.125
+
+    def group_scale(self, block: Block, group: int) -> Word:
+        return (block.word("scales", group // 4) >> block.number(group % 4 * 3) & 7) << 1 | 1

@@ -107,6 +107,11 @@ class Quantized(Format):
     def groups(self) -> int:
         return self.size // self.group
 
+    @property
+    def span(self) -> int:
+        """How many activations are quantized together."""
+        return self.size
+
     def factors(self, block: Block, group: int) -> tuple[Real, Real]:
         """What a group's codes, less the zero point, are multiplied by, and what is then added."""
         scale, offset = self.scale(block), 0.0 if self.zero else self.offset(block)
@@ -135,3 +140,18 @@ class Quantized(Format):
 
     def group_offset(self, block: Block, group: int) -> Word:
         raise NotImplementedError
+
+
+class Separate(Quantized):
+    """weight = own_scale × (code − zero)
+
+    Each group has a real scale, and so is a sum of its own. That frees the activations from the block's size.
+    """
+
+    span = 32
+
+    def own_scale(self, block: Block, group: int) -> Real:
+        return self.scale(block)
+
+    def factors(self, block: Block, group: int) -> tuple[Real, Real]:
+        return self.own_scale(block, group), 0.0

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from canter.quant.bits import EACH_BYTE, bit_per_byte, bits, byte, nibbles, pairs, signed_byte
-from canter.quant.codebooks import IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS
-from canter.quant.format import Block, Field, Float, Format, Quantized, Real, Word
+from canter.quant.bits import EACH_BYTE, bit_per_byte, bits, byte, nibbles, pair_per_byte, pairs, signed_byte, trits
+from canter.quant.codebooks import IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS
+from canter.quant.format import Block, Field, Float, Format, Quantized, Real, Separate, Word
 
 
 class Float32(Float):
@@ -29,6 +29,54 @@ class BFloat16(Float):
 
     def value(self, block: Block) -> Real:
         return block.single(block.word("value") << 16)
+
+
+class F8_E4M3(Float):
+    fields = (Field("value", 1),)
+
+    def value(self, block: Block) -> Real:
+        """As a float16 it is 256 times too small. Only seven ones are NaN, and they carry into the exponent's top."""
+        word = block.word("value")
+        magnitude = word & 0x7F
+        return block.half((word & 0x80) << 8 | (magnitude | magnitude + 1 & 0x80) << 7) * 256.0
+
+
+class Q1_0(Separate):
+    size, highest, zero = 128, 2, 1
+    fields = (Field("d", 2), Field("qs", 4, 4, arrange=bit_per_byte))
+
+    def codes(self, block: Block, quad: int) -> Word:
+        return bits(block.word("qs", quad // 8), quad % 8, 1, to=1)
+
+
+class Q2_0(Separate):
+    size, highest, zero = 64, 3, 1
+    fields = (Field("d", 2), Field("qs", 4, 4, arrange=pair_per_byte))
+
+    def codes(self, block: Block, quad: int) -> Word:
+        return bits(block.word("qs", quad // 4), quad % 4 * 2, 2)
+
+
+class TQ1_0(Quantized):
+    """Five digits to a byte: the first digits of eight words, then their second, and so on; then of four, and one."""
+
+    size, group, highest, zero = 256, 256, 2, 1
+    fields = (Field("qs", 4, 12), Field("qh", 4), Field("d", 2))
+
+    def codes(self, block: Block, quad: int) -> Word:
+        if quad < 40:
+            return trits(block.word("qs", quad % 8), quad // 8)
+        if quad < 60:
+            return trits(block.word("qs", 8 + quad % 4), (quad - 40) // 4)
+        return trits(block.word("qh"), quad - 60)
+
+
+class TQ2_0(Quantized):
+    size, group, highest, zero = 256, 256, 3, 1
+    fields = (Field("qs", 4, 16), Field("d", 2))
+
+    def codes(self, block: Block, quad: int) -> Word:
+        return pairs(block, quad, "qs")
 
 
 class Q4_0(Quantized):
@@ -152,7 +200,8 @@ class Levels(Quantized):
     levels: ClassVar[tuple[int, ...]]
 
     def codes(self, block: Block, quad: int) -> Word:
-        return block.translate(tuple(level + self.zero for level in self.levels), nibbles(block, quad))
+        table = tuple(level + self.zero for level in self.levels)
+        return block.translate(table, nibbles(block, quad, self.group // 8))
 
 
 class IQ4_NL(Levels):
@@ -180,9 +229,26 @@ class MXFP4(Levels):
         return block.single(exponent >> 1 << 23) * block.single(exponent + 1 >> 1 << 23)
 
 
+def _without_nans(scales: Word) -> Word:
+    """Four unsigned E4M3 floats. ggml takes 0x7F for zero, and ignores the top bit of any other."""
+    others = ((scales ^ 0x7F * EACH_BYTE) & 0x7F * EACH_BYTE) + 0x7F * EACH_BYTE | scales
+    return scales & bits(others, 7, 1) * 0x7F
+
+
+class NVFP4(Levels, Separate):
+    size, group, highest, zero = 64, 16, 24, 12
+    levels = MXFP4.levels
+    fields = (Field("e", 4, arrange=_without_nans), Field("qs", 4, 8))
+
+    def own_scale(self, block: Block, group: int) -> Real:
+        """As a float16 it is 256 times too small, and the levels are twice too large."""
+        return block.half(byte(block.word("e"), group) << 7) * 128.0
+
+
 F32, F16, BF16 = Float32(), Float16(), BFloat16()
 _QUANTIZED = (
     Q4_0(), Q4_1(), Q5_0(), Q5_1(), Q8_0(), Q2_K(), Q3_K(), Q4_K(), Q5_K(), Q6_K(),
     IQ4_NL(), IQ4_XS(), MXFP4(), IQ3_XXS(), IQ3_S(), IQ2_XXS(), IQ2_XS(), IQ2_S(),
+    IQ1_S(), IQ1_M(), TQ1_0(), TQ2_0(), Q1_0(), Q2_0(), NVFP4(),
 )  # fmt: skip
-FORMATS: dict[str, Format] = {format.name: format for format in (F32, F16, BF16, *_QUANTIZED)}
+FORMATS: dict[str, Format] = {format.name: format for format in (F32, F16, BF16, F8_E4M3(), *_QUANTIZED)}

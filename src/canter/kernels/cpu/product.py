@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from canter.compiler.language import *
-from canter.kernels.activations import Activations
+from canter.kernels.activations import Activations, row_bytes
 from canter.kernels.cpu.tiles import FLOAT_ROWS, FloatTile, runs
 from canter.kernels.cpu.unpacking import Unpacked, Unpacking
 from canter.kernels.panels import STRIP, Packed, panel_rows
-from canter.quant import Float, Format, Quantized
+from canter.quant import Float, Format, Quantized, Separate
 
 REREAD_BYTES = 1536  # of each stream, that one tile of tokens unpacks before the next tile has its turn
 UNPACKED_BYTES = 20_000  # what fits any first-level cache beside the inputs
@@ -47,6 +47,10 @@ def _float_product(
                 )
             for (token, row), total in tile.sums.items():
                 result.store((first + token) * STRIP + start + row, total.value)
+
+
+def _zeros(vectors: int, tokens: int) -> dict[tuple[int, int], Var]:
+    return {(vector, token): Var(full(0, i32, target().lanes)) for vector in range(vectors) for token in range(tokens)}
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,8 @@ class _IntegerProduct:
         """Add one block's share to the results of some tokens, and prefetch those tokens' share of a later block."""
         format, layout, lanes = self.format, Activations.of(self.format), target().lanes
         assert layout
-        inputs = [self.inputs + (first + token) * self.stride + block * layout.block_bytes for token in range(tokens)]
+        offset, result = block * row_bytes(layout, format.size), self.result + first * STRIP
+        inputs = [self.inputs + (first + token) * self.stride + offset for token in range(tokens)]
         short, across = format.groups == 1, STRIP // lanes
         # With half the tokens there are registers for more vectors, and so fewer inputs to broadcast.
         width = min(4, across) if short and 2 * tokens <= self.most_tokens else self.vectors
@@ -130,11 +135,14 @@ class _IntegerProduct:
         starts: Iterable[Index] = range(0, across, width) if unrolled else loop(0, across, width)
         for start in starts:
             vectors = [start + vector for vector in range(width)]
-            sums = {(vector, token): Var(full(0, i32, lanes)) for vector in range(width) for token in range(tokens)}
+            sums = _zeros(width, tokens)
             for group in source.groups():
                 for line in range(0, max(self.share * width // self.vectors - 16, 1), 64):
                     self.weights.prefetch(self.fetched.value + line)
                 self.fetched.value += self.pace * (tokens * width // self.vectors)
+                if isinstance(format, Separate):
+                    self._add_separate(source, layout, vectors, inputs, group, result)
+                    continue
                 operands = Operands(
                     width,
                     tokens,
@@ -144,7 +152,32 @@ class _IntegerProduct:
                     None if short else lambda vector: source.group_scale(vectors[vector], group),
                 )
                 dot(operands, range(format.group // 4), sums)
-            self._add_scaled(source, layout, vectors, inputs, sums, self.result + first * STRIP)
+            if not isinstance(format, Separate):
+                self._add_scaled(source, layout, vectors, inputs, sums, result)
+
+    def _add_separate(
+        self, source: Unpacking | Unpacked, layout: Activations, vectors: list[Index], inputs: list[Ptr[u8]],
+        group: int, result: Ptr[f32],
+    ) -> None:  # fmt: skip
+        """A group that has a real scale takes the steps of a short block."""
+        format, lanes = self.format, target().lanes
+        places = [layout.locate(first, group) for first in inputs]
+        quads = [block + within * format.group for block, within in places]
+        sums = _zeros(len(vectors), len(inputs))
+        operands = Operands(
+            len(vectors),
+            len(inputs),
+            format.highest,
+            lambda vector, quad, plane: source.codes(vectors[vector], group, quad, plane),
+            lambda token, quad: layout.quad(quads[token], quad),
+        )
+        dot(operands, range(format.group // 4), sums)
+        scales = [source.group_factor(vector, group) for vector in vectors]
+        for token, (block, within) in enumerate(places):
+            input_scale, input_sum = layout.scale(block), layout.group_sum(block, within)
+            for vector, start in enumerate(vectors):
+                total, exact = result + token * STRIP + start * lanes, sums[vector, token].value.to(f32)
+                total.store(0, fma(fma(exact, input_scale, input_sum), scales[vector], total.load(0, lanes)))
 
     def _add_scaled(
         self, source: Unpacking | Unpacked, layout: Activations, vectors: list[Index], inputs: list[Ptr[u8]],

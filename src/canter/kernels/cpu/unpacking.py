@@ -10,7 +10,7 @@ from typing import Any
 
 from canter.compiler.language import *
 from canter.kernels.panels import STRIP, Packed, PackedBlock
-from canter.quant import Quantized
+from canter.quant import Quantized, Separate
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Unpacking:
         return prepare_scale(self.format.group_scale(self._rows(vector), group))
 
     def group_factor(self, vector: Index, group: int) -> Value:
-        """What multiplies the sum of the group's inputs."""
+        """What multiplies the sum of the group's inputs; and in a separate group, its products too."""
+        if isinstance(self.format, Separate):
+            scale: Value = self.format.own_scale(self._rows(vector), group)
+            return scale
         factor = self.format.group_scale if self.format.zero else self.format.group_offset
         return self._rows(vector).real(factor(self._rows(vector), group))
 
@@ -58,7 +61,7 @@ class Unpacking:
 
 @dataclass(frozen=True)
 class Unpacked:
-    """Slots of a word for each row: the scale and the offset, then each group's codes and its two factors."""
+    """Slots of a word for each row: the scale and the offset, then each group's codes and its factors."""
 
     format: Quantized
     memory: Ptr[u32]
@@ -70,7 +73,8 @@ class Unpacked:
     def fill(self, source: Unpacking) -> None:
         format = self.format
         for vector in loop(STRIP // target().lanes):
-            self._slot(vector, 0).store(0, source.scale(vector).view(u32))
+            if not isinstance(format, Separate):
+                self._slot(vector, 0).store(0, source.scale(vector).view(u32))
             if not format.zero:
                 self._slot(vector, 1).store(0, source.offset(vector).view(u32))
             for group in source.groups():
@@ -106,12 +110,19 @@ def _parts(source: Unpacking, vector: Index, group: int) -> Iterator[Value]:
     format = source.format
     for quad in range(format.group // 4):
         yield from (source.codes(vector, group, quad, plane) for plane in range(planes(format.highest)))
-    if format.groups > 1:
-        yield from (source.group_scale(vector, group), source.group_factor(vector, group).view(u32))
+    if _factors(format) == 2:
+        yield source.group_scale(vector, group)
+    if _factors(format):
+        yield source.group_factor(vector, group).view(u32)
+
+
+def _factors(format: Quantized) -> int:
+    """How many a group has."""
+    return 1 if isinstance(format, Separate) else 2 if format.groups > 1 else 0
 
 
 def _group_slots(format: Quantized) -> int:
-    return planes(format.highest) * format.group // 4 + (2 if format.groups > 1 else 0)
+    return planes(format.highest) * format.group // 4 + _factors(format)
 
 
 def _load(slot: Ptr[u32]) -> Value:

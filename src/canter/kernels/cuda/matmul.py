@@ -11,13 +11,13 @@ from typing import TypeAlias
 
 from canter.compiler.cuda import WARP, fetch, mma
 from canter.compiler.language import *
-from canter.kernels.activations import Activations
+from canter.kernels.activations import Activations, row_bytes
 from canter.kernels.cuda.pieces import Pieced, run_of
 from canter.kernels.epilogue import Epilogue
 from canter.kernels.experts import Group
 from canter.kernels.matrices import Shape
 from canter.kernels.panels import STRIP
-from canter.quant import Float, Quantized
+from canter.quant import Float, Quantized, Separate
 
 Sums: TypeAlias = dict[tuple[int, int], Var]  # by (which of the thread's rows, input)
 Source: TypeAlias = Callable[[Index], Ptr[u8]]  # where each of an item's inputs starts
@@ -166,41 +166,49 @@ def _codes(
     inputs = [source(index) for index in range(len(sums) // 2)]
     fed = [source(first + lane // 4 % 2) for first in range(0, len(inputs), 2)]  # column g of B is input g % 2's
     feeds, lanes, zero = lane // 8 == lane % 4, gcd(layout.block_bytes, 8) // 4, full(0, i32)
+    summed = format.groups > 1 and not isinstance(format, Separate)  # its groups add up as integers
 
     def add(unit: Value, present: Value | None) -> None:
-        blocks, offset = [weights.block(row, unit) for row in rows], unit * layout.block_bytes
-        trailers = [(start + offset + layout.size).cast(f32) for start in inputs]
+        blocks, offset = [weights.block(row, unit) for row in rows], unit * row_bytes(layout, format.size)
         dots: dict[tuple[int, int], Value] = {}
         shifts: dict[tuple[int, int], Value] = {}  # what the zero point or the offset adds
-        for group in range(format.groups):
-            upper, lower = (list(format.group_codes(block, group)) for block in blocks)
-            found: dict[tuple[int, int], Value] = {}
-            for pair, start in enumerate(fed):
-                tile, quads = [zero] * 4, (start + offset + group * format.group).cast(u32)
-                for quad in range(0, len(upper), 2):
-                    x = concatenate([fetch(quads + quad + each, lanes) for each in range(0, 2, lanes)])
-                    b = [where(feeds, x[each], 0) for each in range(2)]
-                    tile = mma([upper[quad], lower[quad], upper[quad + 1], lower[quad + 1]], b, tile)
-                found |= {(place // 2, 2 * pair + place % 2): dot for place, dot in enumerate(tile)}
-            group_sums = [fetch(trailer + 1 + group, 1) for trailer in trailers]
-            for row, block in enumerate(blocks):
-                if format.groups > 1:
-                    scale = format.group_scale(block, group).view(i32)
-                    factor = block.real(scale if format.zero else format.group_offset(block, group))
-                for index, group_sum in enumerate(group_sums):
-                    key = row, index
-                    if format.groups == 1:
-                        dots[key], shifts[key] = found[key], group_sum
-                    else:
-                        dots[key] = found[key] * scale + dots.get(key, 0)
-                        shifts[key] = fma(factor, group_sum, shifts.get(key, 0.0))
-        for row, block in enumerate(blocks):
-            scale = format.scale(block)
-            shift = scale if format.zero else format.offset(block)
+
+        def add_scaled(row: int, scale: Value, shift: Value, trailers: list[Ptr[f32]]) -> None:
             for index, trailer in enumerate(trailers):
                 before = sums[row, index].value
                 total = fma(dots[row, index].to(f32), scale * fetch(trailer, 1), before)
                 total = fma(shifts[row, index], shift, total)
                 sums[row, index].value = total if present is None else where(present, total, before)
+
+        for group in range(format.groups):
+            upper, lower = (list(format.group_codes(block, group)) for block in blocks)
+            places = [layout.locate(start + offset, group) for start in inputs]
+            trailers = [(start + layout.size).cast(f32) for start, _ in places]
+            found: dict[tuple[int, int], Value] = {}
+            for pair, (start, within) in enumerate(layout.locate(start + offset, group) for start in fed):
+                tile, quads = [zero] * 4, (start + within * format.group).cast(u32)
+                for quad in range(0, len(upper), 2):
+                    x = concatenate([fetch(quads + quad + each, lanes) for each in range(0, 2, lanes)])
+                    b = [where(feeds, x[each], 0) for each in range(2)]
+                    tile = mma([upper[quad], lower[quad], upper[quad + 1], lower[quad + 1]], b, tile)
+                found |= {(place // 2, 2 * pair + place % 2): dot for place, dot in enumerate(tile)}
+            group_sums = [fetch(trailer + 1 + within, 1) for trailer in trailers]
+            for row, block in enumerate(blocks):
+                if summed:
+                    scale = format.group_scale(block, group).view(i32)
+                    factor = block.real(scale if format.zero else format.group_offset(block, group))
+                for index, group_sum in enumerate(group_sums):
+                    key = row, index
+                    if summed:
+                        dots[key] = found[key] * scale + dots.get(key, 0)
+                        shifts[key] = fma(factor, group_sum, shifts.get(key, 0.0))
+                    else:
+                        dots[key], shifts[key] = found[key], group_sum
+                if isinstance(format, Separate):
+                    scale = format.own_scale(block, group)
+                    add_scaled(row, scale, scale, trailers)
+        for row, block in enumerate(() if isinstance(format, Separate) else blocks):
+            scale = format.scale(block)
+            add_scaled(row, scale, scale if format.zero else format.offset(block), trailers)
 
     return add
