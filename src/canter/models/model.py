@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from canter.checkpoint import Checkpoint, GenerationConfig, GgufCheckpoint, TextSource, open_checkpoint
-from canter.errors import UnsupportedError
 from canter.graph.graph import Graph
 from canter.models import gguf
 from canter.models.config import Config
 from canter.models.family import Family, find_family
+from canter.models.heads.head import Head
 from canter.models.scope import Scope
 from canter.quant import FORMATS, Float, Weight
 
@@ -27,6 +27,7 @@ class Model:
     weights: Mapping[str, Weight] = field(repr=False)  # named and laid out as `rearranging` says
     generation: GenerationConfig
     text: TextSource
+    checkpoint: Checkpoint = field(repr=False)  # a draft head is read from it only when one is wanted
 
     def parameters(self) -> Counter[str]:
         """How many each format holds. Tied weights count once."""
@@ -43,7 +44,10 @@ class Model:
 
 def open_model(model: str | Path, progress: bool = False) -> Model:
     """Read a GGUF file, a Hugging Face folder or a hub id. Weights stay on disk until they are asked for."""
-    checkpoint = open_checkpoint(model, _check, progress)
+    return read_model(open_checkpoint(model, check_model, progress))
+
+
+def read_model(checkpoint: Checkpoint) -> Model:
     family, reader = find_family(checkpoint)
     config = reader.config(checkpoint)
     weights = reader.weights(checkpoint, config)
@@ -54,20 +58,23 @@ def open_model(model: str | Path, progress: bool = False) -> Model:
         weights=weights,
         generation=checkpoint.generation(),
         text=checkpoint.text,
+        checkpoint=checkpoint,
     )
 
 
-def trace(model: Model, context: int, wanted: Sequence[str] = ("logits",)) -> Graph:
-    """The graph of the `wanted` outputs, for sequences of up to `context` tokens."""
+def trace(model: Model, context: int, head: Head | None = None, *, wanted: Sequence[str] = ("logits",)) -> Graph:
+    """The graph of the `wanted` outputs, for sequences of up to `context` tokens.
+
+    With a draft head it also gives "features": for every row, what the head takes as its "hidden".
+    """
     weights = Scope(model.weights)
     outputs = model.family.forward(weights, replace(model.config, context=context))
-    if unused := weights.unused():
-        listed = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
-        raise UnsupportedError(f"{model.name} has tensors that {model.family.architecture} has no place for: {listed}")
-    return Graph({name: outputs[name] for name in wanted})
+    weights.refuse_unused(model.name, model.family.architecture)
+    features = {"features": head.features(outputs)} if head else {}
+    return Graph({name: outputs[name] for name in wanted} | features)
 
 
-def _check(checkpoint: Checkpoint) -> None:
+def check_model(checkpoint: Checkpoint) -> None:
     """Refuse all that can be refused without the weights."""
     _, reader = find_family(checkpoint)
     config = reader.config(checkpoint)

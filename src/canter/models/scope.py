@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from canter.errors import ModelError
+from canter.errors import ModelError, UnsupportedError
 from canter.graph.tensor import expect
 from canter.models.config import Config, Layer
 from canter.quant import Weight
@@ -36,5 +36,7 @@ class Scope:
     def layers(self, config: Config) -> Iterator[tuple["Scope", Layer]]:
         return ((self.under(prefix), layer) for prefix, layer in config.prefixed_layers())
 
-    def unused(self) -> list[str]:
-        return [weight.name for name, weight in self.tensors.items() if name not in self.taken]
+    def refuse_unused(self, owner: str, design: str) -> None:
+        if unused := [weight.name for name, weight in self.tensors.items() if name not in self.taken]:
+            listed = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
+            raise UnsupportedError(f"{owner} has tensors that {design} has no place for: {listed}")

@@ -1,8 +1,10 @@
 """DeepSeek's design, as in Moonlight and GLM-4.7-Flash: latent attention, and experts beside a shared one."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
 
-from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
+from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import UnsupportedError
 from canter.graph.ops import attention, block_diagonal, join, normalize
 from canter.graph.tensor import Tensor, expect
@@ -15,7 +17,9 @@ from canter.models.config import (
     with_experts,
 )
 from canter.models.experts import feed_forward
-from canter.models.family import Family, Reader
+from canter.models.family import Family, HeadFamily, Reader
+from canter.models.heads import mtp
+from canter.models.heads.head import Head
 from canter.models.layers import (
     Outputs,
     embed_tokens,
@@ -23,6 +27,7 @@ from canter.models.layers import (
     project,
     rms_norm,
 )
+from canter.models.model import Model
 from canter.models.rearranging import (
     NamedWeights,
     changed,
@@ -31,6 +36,7 @@ from canter.models.rearranging import (
     split,
     transposed,
     unfuse,
+    unfused,
 )
 from canter.models.scope import Scope
 from canter.quant import Weight
@@ -65,6 +71,14 @@ NAMES = {
     "layers.{}.mlp.shared_experts.up_proj": "blk.{}.ffn_up_shexp",
     "layers.{}.mlp.shared_experts.down_proj": "blk.{}.ffn_down_shexp",
 }
+HEAD_NAMES = NAMES | {
+    "layers.{}.eh_proj": "blk.{}.nextn.eh_proj",
+    "layers.{}.enorm": "blk.{}.nextn.enorm",
+    "layers.{}.hnorm": "blk.{}.nextn.hnorm",
+    "layers.{}.embed_tokens": "blk.{}.nextn.embed_tokens",
+    "layers.{}.shared_head.norm": "blk.{}.nextn.shared_head_norm",
+    "layers.{}.shared_head.head": "blk.{}.nextn.shared_head_head",
+}
 
 
 @dataclass(frozen=True)
@@ -86,9 +100,13 @@ class LatentConfig(Config):
 def forward(weights: Scope, config: LatentConfig) -> Outputs:
     x = embed_tokens(weights, config)
     for block, layer in weights.layers(config):
-        x += latent_attention(rms_norm(x, block, "attn_norm", config), block, layer, config.latent, config)
-        x += feed_forward(rms_norm(x, block, "ffn_norm", config), block, layer, config)
+        x = decoder_layer(x, block, layer, config)
     return language_head(rms_norm(x, weights, "output_norm", config), weights, config)
+
+
+def decoder_layer(x: Tensor, weights: Scope, layer: Layer, config: LatentConfig) -> Tensor:
+    x += latent_attention(rms_norm(x, weights, "attn_norm", config), weights, layer, config.latent, config)
+    return x + feed_forward(rms_norm(x, weights, "ffn_norm", config), weights, layer, config)
 
 
 def latent_attention(x: Tensor, weights: Scope, layer: Layer, latent: Latent, config: Config) -> Tensor:
@@ -176,6 +194,17 @@ def gguf_weights(checkpoint: GgufCheckpoint, config: LatentConfig) -> NamedWeigh
     return _rearranged(gguf.read_weights(checkpoint, config), config)
 
 
+def read_head(checkpoint: Checkpoint, target: Model) -> Head | None:
+    config, number = cast(LatentConfig, target.config), len(target.config.layers)
+    if isinstance(checkpoint, HubCheckpoint):
+        config = mtp.layer_config(config, number)
+        weights = hub.read_tensors(checkpoint, config, HEAD_NAMES, skipped=[rf"^(?!model\.layers\.{number}\.)"])
+    else:
+        config, weights = mtp.gguf_layer(checkpoint, config)
+    head_forward = partial(mtp.forward, decoder_layer=decoder_layer)
+    return mtp.head_of(checkpoint.name, target, config, _rearranged(unfused(weights, config), config), head_forward)
+
+
 def _with_latent(config: Config, latent: Latent) -> LatentConfig:
     """The shared readers were shown only the rotary part of a head."""
     config = replace(config, kv_heads=1, head_size=latent.plain_size + latent.rotary_size)
@@ -213,9 +242,11 @@ def _absorbed(whole: Weight, latent: Latent, heads: int) -> tuple[Weight, Weight
     return transposed(parts["keys"]), parts["values"]
 
 
+HEAD = HeadFamily(claims=partial(mtp.is_sidecar, architectures=("deepseek2",)), read=read_head)
 DEEPSEEK2 = Family(
     architecture="deepseek2",
     forward=forward,
     hub=Reader(("deepseek_v3",), hub_config, hub_weights),
     gguf=Reader(("deepseek2",), gguf_config, gguf_weights),
+    head=HEAD,
 )

@@ -30,4 +30,5 @@ GLM4_MOE_LITE = Family(
     forward=deepseek2.forward,
     hub=Reader(("glm4_moe_lite",), hub_config, deepseek2.hub_weights),
     gguf=Reader(("glm4moelite",), gguf_config, deepseek2.gguf_weights),
+    head=deepseek2.HEAD,
 )

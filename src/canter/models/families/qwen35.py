@@ -1,16 +1,21 @@
 """Qwen3.5, dense or with experts: three gated delta nets for each layer of gated attention."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import sqrt
+from typing import cast
 
-from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
+from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import ModelError
 from canter.graph.ops import delta_rule, exp, normalize, sigmoid, silu, softplus
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
-from canter.models.config import MOST_HEAD_SIZE, Config, all_but_every, read_taps, with_experts, with_recurrent
+from canter.models.config import MOST_HEAD_SIZE, Config, Layer, all_but_every, read_taps, with_experts, with_recurrent
 from canter.models.experts import feed_forward
-from canter.models.family import Family, Reader
+from canter.models.family import Family, HeadFamily, Reader
+from canter.models.heads import mtp
+from canter.models.heads.head import Head
+from canter.models.hub.weights import USUAL_NAMES
 from canter.models.layers import (
     Outputs,
     embed_tokens,
@@ -22,6 +27,7 @@ from canter.models.layers import (
     short_convolution,
     vector,
 )
+from canter.models.model import Model
 from canter.models.rearranging import (
     NamedWeights,
     changed,
@@ -58,6 +64,17 @@ NAMES = {
     "layers.{}.mlp.shared_expert.up_proj": "blk.{}.ffn_up_shexp",
     "layers.{}.mlp.shared_expert.down_proj": "blk.{}.ffn_down_shexp",
 }
+HEAD_NAMES = {
+    "mtp.fc": "blk.0.nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "blk.0.nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "blk.0.nextn.hnorm",
+    "mtp.norm": "blk.0.nextn.shared_head_norm",
+    "mtp.embed_tokens": "blk.0.nextn.embed_tokens",
+    "mtp.shared_head.head": "blk.0.nextn.shared_head_head",
+    "mtp.shared_head.norm": "blk.0.nextn.shared_head_norm",
+} | {f"mtp.{stored}": name for stored, name in (USUAL_NAMES | NAMES).items() if stored.startswith("layers.")}
+# Where a head has further layers, for later guesses, its first stands in for them.
+ALL_BUT_THE_HEAD = r"^(?!(model\.)?mtp\.)|\blayers\.[1-9]"
 
 
 @dataclass(frozen=True)
@@ -98,13 +115,17 @@ class Qwen35Config(Config):
 def forward(weights: Scope, config: Qwen35Config) -> Outputs:
     x = embed_tokens(weights, config)
     for block, layer in weights.layers(config):
-        normed = rms_norm(x, block, "attn_norm", config)
-        if layer.recurrent:
-            x += gated_delta_net(normed, block, config.delta_net, config)
-        else:
-            x += self_attention(normed, block, layer, config, qk_norm=head_norm, gated=True)
-        x += feed_forward(rms_norm(x, block, "post_attention_norm", config), block, layer, config)
+        x = decoder_layer(x, block, layer, config)
     return language_head(rms_norm(x, weights, "output_norm", config), weights, config)
+
+
+def decoder_layer(x: Tensor, weights: Scope, layer: Layer, config: Qwen35Config) -> Tensor:
+    normed = rms_norm(x, weights, "attn_norm", config)
+    if layer.recurrent:
+        x += gated_delta_net(normed, weights, config.delta_net, config)
+    else:
+        x += self_attention(normed, weights, layer, config, qk_norm=head_norm, gated=True)
+    return x + feed_forward(rms_norm(x, weights, "post_attention_norm", config), weights, layer, config)
 
 
 def gated_delta_net(x: Tensor, weights: Scope, net: DeltaNet, config: Config) -> Tensor:
@@ -182,9 +203,18 @@ def gguf_weights(checkpoint: GgufCheckpoint, config: Qwen35Config) -> NamedWeigh
     weights = gguf.read_tensors(checkpoint, config)
     for prefix, _ in config.prefixed_layers():
         rename(weights, f"{prefix}ssm_dt", f"{prefix}ssm_dt.bias")  # from Ollama's name
-    # The shared expert's gate has one output, and may be stored as a vector.
-    weights = changed(weights, ("ffn_gate_inp_shexp.weight",), lambda gate: reshaped(gate, gate.rows, gate.columns))
     return _unfused(weights, config)
+
+
+def read_head(checkpoint: Checkpoint, target: Model) -> Head | None:
+    config = cast(Qwen35Config, target.config)
+    if isinstance(checkpoint, HubCheckpoint):
+        config = mtp.layer_config(config, 0)
+        weights = with_whole_norms(hub.read_tensors(checkpoint, config, HEAD_NAMES, skipped=[ALL_BUT_THE_HEAD]))
+    else:
+        config, weights = mtp.gguf_layer(checkpoint, config)
+    head_forward = partial(mtp.forward, decoder_layer=decoder_layer)
+    return mtp.head_of(checkpoint.name, target, config, _unfused(weights, config), head_forward)
 
 
 def _gguf_recurrent_layers(keys: Metadata) -> list[bool]:
@@ -199,6 +229,8 @@ def _gguf_recurrent_layers(keys: Metadata) -> list[bool]:
 def _unfused(weights: NamedWeights, config: Qwen35Config) -> NamedWeights:
     net, heads, size = config.delta_net, config.heads, config.head_size
     kv_width = config.kv_heads * size
+    # The shared expert's gate has one output, and may be stored as a vector.
+    weights = changed(weights, ("ffn_gate_inp_shexp.weight",), lambda gate: reshaped(gate, gate.rows, gate.columns))
     for prefix, layer in config.prefixed_layers():
         if layer.recurrent:
             unfuse(weights, prefix, "attn_qkv_gate", {"attn_qkv": net.qkv_width, "attn_gate": net.value_width})
@@ -209,15 +241,18 @@ def _unfused(weights: NamedWeights, config: Qwen35Config) -> NamedWeights:
     return unfused(weights, config)
 
 
+HEAD = HeadFamily(claims=partial(mtp.is_sidecar, architectures=("qwen35", "qwen35moe")), read=read_head)
 QWEN35 = Family(
     architecture="qwen35",
     forward=forward,
     hub=Reader(("qwen3_5", "qwen3_5_text"), hub_config, hub_weights),
     gguf=Reader(("qwen35",), gguf_config, gguf_weights),
+    head=HEAD,
 )
 QWEN35_MOE = Family(
     architecture="qwen35moe",
     forward=forward,
     hub=Reader(("qwen3_5_moe", "qwen3_5_moe_text"), hub_config, hub_weights),
     gguf=Reader(("qwen35moe",), gguf_config, gguf_weights),
+    head=HEAD,
 )

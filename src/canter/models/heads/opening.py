@@ -1,0 +1,63 @@
+"""From a model, or a draft's name, to a head that fits the model."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from canter.checkpoint import Checkpoint, open_checkpoint
+from canter.errors import ModelError, UnsupportedError
+from canter.models.family import HeadFamily, find_head_family
+from canter.models.heads.head import Head
+from canter.models.model import Model, check_model, read_model, trace
+
+# These guess a whole block of tokens in one pass. Their files often claim to be ordinary models.
+_BLOCK_DRAFTS = re.compile("dflash|dspark", re.IGNORECASE)
+_NAMING_KEYS = ("general.architecture", "model_type", "architectures", "speculators_model_type")
+
+
+def own_head(model: Model, progress: bool = False) -> Head | None:
+    """The head that was published with the model, if there is one. One that cannot run raises a `CanterError`."""
+    family = model.family.head
+    if family is None:
+        return None
+    if head := family.read(model.checkpoint, model):
+        head = replace(head, name=f"{model.name}'s own head")
+        head.trace(model.config.context)  # it checks every tensor
+    return head
+
+
+def open_draft(name: str | Path, model: Model, progress: bool = False) -> Head | Model:
+    """A head for `model`, or else an ordinary model, from a GGUF file, a Hugging Face folder or a hub id."""
+
+    def check(checkpoint: Checkpoint) -> None:
+        if not _head_family(checkpoint, model):
+            check_model(checkpoint)
+
+    checkpoint = open_checkpoint(name, check, progress)
+    family = _head_family(checkpoint, model)
+    return _fitted(family, checkpoint, model) if family else read_model(checkpoint)
+
+
+def _head_family(checkpoint: Checkpoint, model: Model) -> HeadFamily | None:
+    """The kind of head that a checkpoint is, if it is one. It needs no weights."""
+    if _BLOCK_DRAFTS.search(str([checkpoint.keys.raw(key) for key in _NAMING_KEYS])):
+        raise UnsupportedError(
+            f"{checkpoint.name} is a DFlash or DSpark draft, which is not supported; "
+            "use an EAGLE-3 head, an MTP head or a small model"
+        )
+    family = find_head_family(checkpoint)
+    if family and not family.for_any_model and family is not model.family.head:
+        raise ModelError(f"{checkpoint.name} is a draft head for another architecture than that of {model.name}")
+    return family
+
+
+def _fitted(family: HeadFamily, checkpoint: Checkpoint, model: Model) -> Head:
+    try:
+        head = family.read(checkpoint, model)
+        if head is None:
+            raise ModelError("it has none of a head's matrices")
+        head.trace(model.config.context)
+        trace(model, model.config.context, head)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{checkpoint.name} cannot draft for {model.name}: {error}") from None
+    return head

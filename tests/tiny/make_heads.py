@@ -1,0 +1,127 @@
+"""Make the tiny models that have draft heads. It needs what make.py does, and llama.cpp built with shared libraries.
+
+python -m tests.tiny.make_heads PATH_TO_LLAMA_CPP PATH_TO_ITS_BINARIES [NAME ...]
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import safetensors.torch
+import torch
+import transformers
+
+from tests.tiny import HERE, VOCABULARY
+from tests.tiny.heads import FIRST_GUESSES, HEAD_TOKENS, HEADS
+from tests.tiny.make import LATENT, QWEN35, randomize, shape, write_json, write_tokenizer
+
+WIDTH = 32
+# fmt: off
+HYBRID = QWEN35 | {"linear_num_value_heads": 2, "linear_value_head_dim": 16, "full_attention_interval": 2}
+MTP = {
+    "qwen35": shape("qwen3_5_text", 2, WIDTH, 32, 2, 1, tie_word_embeddings=True, **HYBRID),
+    "qwen35moe": shape("qwen3_5_moe_text", 2, WIDTH, 32, 2, 1, num_experts=3, num_experts_per_tok=2,
+                       moe_intermediate_size=32, shared_expert_intermediate_size=32, **HYBRID),
+    "glm-flash": shape("glm4_moe_lite", 2, WIDTH, 32, 2, 2, q_lora_rank=32, qk_nope_head_dim=24, v_head_dim=32,
+                       n_routed_experts=3, num_experts_per_tok=2, first_k_dense_replace=1, rms_norm_eps=1e-6,
+                       num_nextn_predict_layers=1, **LATENT),
+}
+# fmt: on
+
+
+def vector(mean, width=WIDTH):
+    return torch.randn(width) * 0.3 + mean
+
+
+def matrix(outputs, inputs):
+    return torch.randn(outputs, inputs) * 1.3 * inputs**-0.5
+
+
+def save(tensors, folder):
+    tensors = {name: each.bfloat16() if each.is_floating_point() else each for name, each in tensors.items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def start(folder, config):
+    """A folder with this config and the usual tokenizer, and the model that it describes."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    write_json(folder / "config.json", config)
+    write_tokenizer(folder)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    write_json(folder / "config.json", config | {"architectures": [type(model).__name__]})
+    return model
+
+
+def stored_tensors(model):
+    """Under the names of published files."""
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        return {name: each.clone() for name, each in safetensors.torch.load_file(f"{saved}/model.safetensors").items()}
+
+
+def convert(folder, output, *, mtp_only=False, **options):
+    """llama.cpp's converter, told only that our tokenizer, which it has never seen, is a byte-level one."""
+    import conversion
+    import gguf
+
+    def set_vocab(self):
+        self.dir_model = options.get("target_model_dir", folder)
+        self._set_vocab_gpt2()
+
+    converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    converter.set_vocab, converter.mtp_only = set_vocab, mtp_only
+    converter(folder, gguf.LlamaFileType.MOSTLY_BF16, output, model_name=output.stem, **options).write()
+
+
+def llama_cpp_logits(target, head):
+    """From float32 copies of the files, since llama.cpp rounds the activations that meet bfloat16 weights."""
+    with tempfile.TemporaryDirectory() as scratch:
+        driver, files = f"{scratch}/driver", [f"{scratch}/target.gguf", f"{scratch}/head.gguf"]
+        includes = [f"-I{LLAMA_CPP}/include", f"-I{LLAMA_CPP}/ggml/include"]
+        linking = [f"-L{BINARIES}", "-lllama", f"-Wl,-rpath,{BINARIES}"]
+        subprocess.run(["c++", HERE / "run_head.cpp", "-o", driver, *includes, *linking], check=True)
+        for stored, copy in zip((target, head), files, strict=True):
+            subprocess.run([f"{BINARIES}/llama-quantize", stored, copy, "F32"], check=True, capture_output=True)
+        written = subprocess.check_output([driver, *files, *map(str, [FIRST_GUESSES, *HEAD_TOKENS])])
+    return np.frombuffer(written, np.float32).reshape(-1, VOCABULARY).astype(np.float16)
+
+
+def make_mtp(name):
+    """The head's layer has the tensors of the model's last, drawn afresh."""
+    folder, number = HEADS / name, MTP[name]["num_hidden_layers"]
+    model = start(folder, MTP[name])
+    randomize(model)
+    tensors = stored_tensors(model)
+    last = re.compile(rf"model\.(language_model\.)?layers\.{number - 1}\.")
+    prefix = "mtp.layers.0." if "qwen" in name else f"model.layers.{number}."
+    for stored, like in list(tensors.items()):
+        if last.match(stored):
+            drawn = matrix(*like.shape) if like.ndim == 2 else vector(like.mean().round(), len(like))
+            tensors[last.sub(prefix, stored)] = drawn
+    if "qwen" in name:
+        tensors |= {f"mtp.{each}.weight": vector(0) for each in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+        tensors["mtp.fc.weight"] = matrix(WIDTH, 2 * WIDTH)
+    else:  # as published, it has copies of the model's two large matrices
+        tensors |= {f"{prefix}{each}.weight": vector(1) for each in ("enorm", "hnorm", "shared_head.norm")}
+        tensors[f"{prefix}eh_proj.weight"] = matrix(WIDTH, 2 * WIDTH)
+        tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+        tensors[f"{prefix}shared_head.head.weight"] = tensors["lm_head.weight"]
+    save(tensors, folder)
+    convert(folder, folder / "model.gguf")
+    if name == "qwen35":
+        convert(folder, HEADS / "mtp-qwen35.gguf", mtp_only=True)
+    np.save(folder / "guesses.npy", llama_cpp_logits(folder / "model.gguf", folder / "model.gguf"))
+
+
+if __name__ == "__main__":
+    LLAMA_CPP, BINARIES, *names = sys.argv[1:]
+    sys.path[:0] = [LLAMA_CPP, f"{LLAMA_CPP}/gguf-py"]
+    for name in MTP:
+        if name in names or not names:
+            make_mtp(name)
