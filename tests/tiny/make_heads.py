@@ -28,7 +28,7 @@ MTP = {
                        moe_intermediate_size=32, shared_expert_intermediate_size=32, **HYBRID),
     "glm-flash": shape("glm4_moe_lite", 2, WIDTH, 32, 2, 2, q_lora_rank=32, qk_nope_head_dim=24, v_head_dim=32,
                        n_routed_experts=3, num_experts_per_tok=2, first_k_dense_replace=1, rms_norm_eps=1e-6,
-                       num_nextn_predict_layers=1, **LATENT),
+                       num_nextn_predict_layers=1, scoring_func="sigmoid", **LATENT),
 }
 # fmt: on
 
