@@ -56,6 +56,10 @@ QWEN35 = {"head_dim": 32, "linear_num_key_heads": 2, "linear_key_head_dim": 16, 
           "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25,
                               "mrope_section": [2, 1, 1], "mrope_interleaved": True}}
 LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "final_logit_softcapping": 12.0}
+GEMMA4_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
+                 "num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
+SLIDING, FULL = "sliding_attention", "full_attention"
 CONFIGS = {
     "llama": shape("llama", 2, 64, 32, 4, 2, tie_word_embeddings=True, rope_theta=500.0,
                    rope_scaling=LLAMA3 | {ORIGINAL: 64}),
@@ -75,6 +79,19 @@ CONFIGS = {
                "vision_config": SIGLIP | {"patch_size": 2},
                "text_config": shape("gemma3_text", 6, 32, 32, 2, 1, head_dim=16, query_pre_attn_scalar=16,
                                     sliding_window=13, rope_scaling={"rope_type": "linear", "factor": 8.0})},
+    "gemma4": {"model_type": "gemma4", "vision_config": GEMMA4_VISION,
+               "text_config": shape("gemma4_text", 5, 32, 32, 2, 1, num_kv_shared_layers=2, use_double_wide_mlp=True,
+                                    layer_types=[SLIDING, SLIDING, FULL, SLIDING, FULL], hidden_size_per_layer_input=8,
+                                    vocab_size_per_layer_input=VOCABULARY, **GEMMA4)},
+    "gemma4-unified": {"model_type": "gemma4_unified",
+                       "vision_config": {"patch_size": 1, "mm_embed_dim": 8, "mm_posemb_size": 4,
+                                         "output_proj_dims": 8},
+                       "audio_config": {"audio_embed_dim": 8},
+                       "text_config": shape("gemma4_unified_text", 2, 32, 32, 4, 2, attention_k_eq_v=True,
+                                            num_global_key_value_heads=1, **GEMMA4)},
+    "gemma4-moe": shape("gemma4_text", 2, 32, 64, 2, 2, attention_k_eq_v=True, num_global_key_value_heads=1,
+                        hidden_size_per_layer_input=0, enable_moe_block=True, num_experts=5, top_k_experts=2,
+                        moe_intermediate_size=32, **GEMMA4),
     "phi3": shape("phi3", 2, 64, 32, 4, 2, tie_word_embeddings=True, partial_rotary_factor=0.75, sliding_window=29,
                   rope_scaling=LONGROPE, **{ORIGINAL: 16}),
     "lfm2": shape("lfm2", 3, 32, 130, 2, 1, full_attn_idxs=[1], block_multiple_of=32),
@@ -136,14 +153,21 @@ def randomize(model):
     """No weight is trivial, and attention and logits are sharp, so that a wrong detail moves the answer."""
     torch.manual_seed(0)
     offset_norms = any(family in model.config.model_type for family in ("gemma", "qwen3_5"))
+    offset_norms &= "gemma4" not in model.config.model_type
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.normal_(0, 0.2)
+        elif name.endswith("layer_scalar"):
+            bias.uniform_(0.4, 0.9)
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.3)
         elif weight.ndim == 1 and "recurrent_param" in name:
             weight.normal_(-3, 1.5)
+        elif name.endswith("router.scale"):
+            weight.normal_(1, 0.3).mul_(len(weight) ** 0.5)
+        elif "gemma4" in model.config.model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
+            weight.normal_(0.6, 0.2)  # nothing else scales its scores
         elif name.endswith("A_log"):
             weight.normal_(-2, 1)
         elif weight.ndim == 1:

@@ -54,6 +54,7 @@ class Route(Op):
 
     softmax: bool
     normalized: bool
+    scales: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -179,15 +180,26 @@ def block_diagonal(x: Tensor, weight: Weight) -> Tensor:
     return Tensor(Linear((weight,), blocks=blocks), (x,), weight.rows)
 
 
-def route(scores: Tensor, count: int, *, softmax: bool, normalized: bool, priority: Tensor | None = None) -> Tensor:
+def route(
+    scores: Tensor,
+    count: int,
+    *,
+    softmax: bool,
+    normalized: bool,
+    priority: Tensor | None = None,
+    scales: Weight | None = None,
+) -> Tensor:
     """Choose the `count` experts of highest `priority`, by default the scores; ties go to the lower number.
 
     Their weights are their scores: after a `softmax` over all experts, and `normalized` to sum to 1, if asked.
+    Last, each is multiplied by its expert's element of `scales`.
     """
     if not 0 < count <= scores.width:
         raise ModelError(f"the model chooses {count} of {scores.width} experts")
     assert (priority or scores).width == scores.width
-    return Tensor(Route(softmax, normalized), (scores, priority or scores), 2 * count)
+    if scales:
+        expect(scales, scores.width)
+    return Tensor(Route(softmax, normalized, scales), (scores, priority or scores), 2 * count)
 
 
 def expert_linear(x: Tensor, routes: Tensor, weight: Weight) -> Tensor:

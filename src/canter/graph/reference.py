@@ -115,7 +115,9 @@ def _linear(op: Linear, x: Array) -> Array:
 def _route(op: Route, count: int, scores: Array, priority: Array) -> Array:
     chosen = np.sort(np.argsort(-priority, kind="stable")[:, :count])
     weights = np.take_along_axis(_softmax(scores) if op.softmax else scores, chosen, axis=1)
-    return np.hstack([chosen, weights / weights.sum(1, keepdims=True) if op.normalized else weights], dtype=np.float32)
+    if op.normalized:
+        weights /= weights.sum(1, keepdims=True)
+    return np.hstack([chosen, weights * op.scales.values()[chosen] if op.scales else weights], dtype=np.float32)
 
 
 def _experts(experts: Array, x: Array, routes: Array) -> Array:

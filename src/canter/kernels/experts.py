@@ -17,8 +17,8 @@ class Group(NamedTuple):
 
 @kernel
 def route(
-    count: Ptr[i64], scores: Rows[f32], priorities: Rows[f32], buffers: Rest,
-    *, experts: int, softmax: bool, normalized: bool, epilogue: Epilogue,
+    count: Ptr[i64], scores: Rows[f32], priorities: Rows[f32], scales: Ptr[f32], buffers: Rest,
+    *, experts: int, softmax: bool, normalized: bool, scaled: bool, epilogue: Epilogue,
 ) -> None:  # fmt: skip
     """Even priorities that are NaN choose distinct experts that exist."""
     chosen = epilogue.width // 2
@@ -44,6 +44,8 @@ def route(
                     found.value += 1
         for index in loop(chosen, 2 * chosen) if softmax or normalized else ():
             routes[index] /= mass.value + 1e-20
+        for index in loop(chosen) if scaled else ():
+            routes[chosen + index] *= scales[routes[index].to(i64)]
         epilogue.emit(buffers, row, 0, 2 * chosen, from_memory(routes))
 
 

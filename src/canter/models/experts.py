@@ -1,5 +1,7 @@
 """The mixture of experts that stands in for a layer's MLP."""
 
+from collections.abc import Callable
+
 from canter.graph.ops import expert_linear, mix_experts, repeat, route, sigmoid, silu
 from canter.graph.tensor import Tensor
 from canter.models.config import Config, Experts, Layer
@@ -17,11 +19,17 @@ def feed_forward(x: Tensor, weights: Scope, layer: Layer, config: Config) -> Ten
 
 def routed_experts(x: Tensor, weights: Scope, experts: Experts) -> Tensor:
     routes = choose(project(x, weights, "ffn_gate_inp", experts.count), weights, experts)
+    return routed_mlp(x, routes, weights, experts, silu)
 
+
+def routed_mlp(
+    x: Tensor, routes: Tensor, weights: Scope, experts: Experts, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
     def each(x: Tensor, name: str, outputs: int, inputs: int) -> Tensor:
         return expert_linear(x, routes, weights.shaped(f"{name}.weight", experts.count, outputs, inputs))
 
-    hidden = silu(each(x, "ffn_gate_exps", experts.width, x.width)) * each(x, "ffn_up_exps", experts.width, x.width)
+    gate = activation(each(x, "ffn_gate_exps", experts.width, x.width))
+    hidden = gate * each(x, "ffn_up_exps", experts.width, x.width)
     mixed = mix_experts(each(hidden, "ffn_down_exps", x.width, experts.width), routes)
     return mixed if experts.scale == 1 else mixed * experts.scale
 

@@ -84,8 +84,10 @@ class Program:
                 tables = self._store.vector(op.columns, np.int32), self._store.vector(self._floats(head), np.int64)
                 yield Launch(kernel, [count, *tables, *buffers])
             case Route():
-                kernel = experts.route(**vars(op), experts=head.inputs[0].width, epilogue=epilogue)
-                yield Launch(kernel, [count, *self._floats(head), *buffers])
+                rule = {"softmax": op.softmax, "normalized": op.normalized, "scaled": bool(op.scales)}
+                kernel = experts.route(**rule, experts=head.inputs[0].width, epilogue=epilogue)
+                scales = self._store.vector(op.scales.values()) if op.scales else 0
+                yield Launch(kernel, [count, *self._floats(head), scales, *buffers])
                 yield self._group_rows(head, count)
             case Mix():
                 kernel = experts.mix_experts(chosen=head.inputs[1].width // 2, epilogue=epilogue)

@@ -1,6 +1,7 @@
 """A rotary embedding, from a GGUF's keys and tensors."""
 
 from dataclasses import replace
+from math import inf
 
 from canter.checkpoint import GgufCheckpoint, Metadata
 from canter.graph.ops import Rope
@@ -11,6 +12,7 @@ from canter.quant import Weight
 # The llama3 and LongRoPE scalings are stored as a divisor for each frequency.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _UNSCALED = ("none", "default", "")  # the last two are Ollama's
+_STILL = 1e30  # the divisor of a pair that does not turn at all
 
 
 def read_rope(checkpoint: GgufCheckpoint, keys: Metadata, head_size: int) -> Rope:
@@ -48,5 +50,6 @@ def _slowed(rope: Rope, divisors: Weight | None) -> Rope:
         return rope
     count = len(rope.frequencies)
     expect(divisors, count)
-    checked = Metadata({divisors.name: divisors.values()}, "the model").reals(divisors.name, count)
-    return rotary.slowed(rope, checked)
+    stored = Metadata({divisors.name: divisors.values()}, "the model").each(divisors.name, count)
+    checked = [each.real(divisors.name, most=inf) for each in stored]
+    return rotary.slowed(rope, [inf if divisor >= _STILL else divisor for divisor in checked])

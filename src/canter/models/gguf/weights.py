@@ -7,7 +7,7 @@ from canter.models.gguf.rope import ROPE_TENSORS
 from canter.models.rearranging import NamedWeights, unfused
 
 # Ollama keeps these in the model's own file.
-TOWER = ("v.", "mm.")  # a vision tower and its projector
+TOWER = ("v.", "model.vision_tower.", "a.", "mm.")  # the towers for pictures and sound, and their projectors
 DRAFT_HEAD = "mtp."
 
 

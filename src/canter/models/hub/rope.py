@@ -37,7 +37,11 @@ def read_rope(model: Metadata, layer_type: str, head_size: int) -> Rope:
     rope = rotary.plain(base, int(head_size * keys.real("partial_rotary_factor", 1.0, most=1)))
     context = model.integer("max_position_embeddings")
     original = keys.integer(_ORIGINAL, max(context, 2), least=2)
-    match keys.choice("rope_type", "default", "linear", "llama3", "yarn", "longrope"):
+    match keys.choice("rope_type", "default", "linear", "llama3", "yarn", "longrope", "proportional"):
+        case "proportional":  # the pairs span the whole head, and only the first of them turn
+            turning = int(head_size * keys.real("partial_rotary_factor", 1.0, most=1) // 2)
+            divisors = [keys.real("factor", 1.0) if pair < turning else math.inf for pair in range(head_size // 2)]
+            return rotary.slowed(rotary.plain(base, head_size), divisors)
         case "linear":
             return rotary.linear(rope, keys.real("factor"))
         case "llama3":
