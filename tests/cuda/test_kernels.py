@@ -95,6 +95,10 @@ class Parts:
         queries, keys, values, gate, rate = self.inputs(2 * 7, 2 * 7, 3 * 20, 3, 3)
         return ops.delta_rule(queries, keys * 7**-0.5, values, gate * 0.45 + -0.55, ops.sigmoid(rate), (1, 0, 1))
 
+    def state_space(self):
+        queries, keys, values, gate, rate = self.inputs(7, 7, 2 * 64, 2, 2)
+        return ops.squared_relu(ops.state_space(queries, keys * 0.1, values, gate * 0.45 + -0.55, rate, (0, 0)))
+
     def attention_in_a_window(self):
         rope = ops.Rope(tuple(0.7**index for index in range(7)), 1.1)
         return ops.attention(*self.inputs(10 * 40, 80, 80), head_size=40, rope=rope, window=45, softcap=1.5)

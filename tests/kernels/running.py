@@ -8,7 +8,7 @@ import numpy as np
 from canter.compiler import host_target
 from canter.devices.cpu import Device, Launch
 from canter.graph import ops
-from canter.graph.batch import MAX_ROWS, PAGE, Pages, Segment, Tree
+from canter.graph.batch import MAX_ROWS, PAGE, Pages, Segment, Slot, Tree
 from canter.graph.graph import Graph
 from canter.quant import Weight
 from canter.runtime import Plan, Program, Runner, State, WeightStore
@@ -32,12 +32,12 @@ def running_on(output, pages, context, *, quantize=None, target=None, edge="end"
     plan = Plan.of(output if isinstance(output, Graph) else Graph({"logits": output}), quantize)
     with guarding(edge), closing(Device(threads, target)) as device:
         store = WeightStore(device)
-        state = State(plan.state, [pages] * len(plan.state.windows) + [int(plan.state.slot_bytes > 0)], store)
+        state = State(plan.state, [pages] * len(plan.state.windows) + [int(plan.state.slot_bytes > 0), 0], store)
 
         def reset():
             for address, size in zip(state.addresses, plan.state.page_bytes, strict=False):
                 device.write(address, b"\xff" * pages * size)
-            device.write(state.addresses[-1], bytes(plan.state.slot_bytes))
+            device.write(state.addresses[-2], bytes(plan.state.slot_bytes))
 
         reset()
         yield Runner(Program(plan, store, state, context)), reset
@@ -55,7 +55,7 @@ def loaded(output, length, **options):
             reset()
             start, results = 0, []
             for size in sizes:
-                slots = [0] * (size + 1) if layout.slot_bytes else []
+                slots = [Slot(0)] * (size + 1) if layout.slot_bytes else []
                 runner.run([Segment(start, range(start, start + size), Tree(), size, pages, slots)])
                 results.append(runner.outputs["logits"][:size].copy())
                 start += size

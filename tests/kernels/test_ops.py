@@ -56,7 +56,7 @@ def test_sums_and_products_are_exact(rng, width):
     check((x * y + weight(rng, width)) * 0.3 + x, 0)
 
 
-@pytest.mark.parametrize("function", [ops.silu, ops.gelu, ops.sigmoid, ops.tanh, ops.softplus])
+@pytest.mark.parametrize("function", [ops.silu, ops.gelu, ops.sigmoid, ops.tanh, ops.softplus, ops.squared_relu])
 def test_activation_functions(rng, function):
     [x] = inputs(rng, 21)
     check(function(x * 6.0), 2 * 12 * EPSILON * (1 + abs(meaning(x * 6.0))))
@@ -143,8 +143,9 @@ def test_rg_lru(rng):
     check(output, 2 * 12 * EPSILON * memory * abs(meaning(output)).max(), "neon")
 
 
-def test_delta_rule(rng):
+@pytest.mark.parametrize("rule", [ops.delta_rule, ops.state_space])
+def test_linear_attention(rng, rule):
     queries, keys, values, gate, rate = inputs(rng, 2 * 7, 2 * 7, 3 * 20, 3, 3)
     # Keys shorter than 1 never make the state grow, so an error fades as the state does.
-    output = ops.delta_rule(queries, keys * 7**-0.5, values, gate * 0.45 + -0.55, ops.sigmoid(rate), (1, 0, 1))
+    output = rule(queries, keys * 7**-0.5, values, gate * 0.45 + -0.55, ops.sigmoid(rate), (1, 0, 1))
     check(output, 2 * (2 * 7 + 12) * EPSILON / (1 - np.exp(-0.1)) * 7**0.5, "avx512")

@@ -76,7 +76,7 @@ def test_a_second_graph_keeps_its_keys_in_the_same_pages_and_reads_the_first_one
 
     with closing(Device(2)) as device:
         store = WeightStore(device)
-        state = State(layout, [COUNT, COUNT, 0], store)
+        state = State(layout, [COUNT, COUNT, 0, 0], store)
         runners = [Runner(Program(plan, store, state, LENGTH)) for plan in plans]
         pages = (Pages(0, tuple(range(COUNT))),) * 2
         for runner in runners:

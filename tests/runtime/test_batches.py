@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 
 from canter.devices.cpu import Device
-from canter.graph.batch import MAX_ROWS, Pages, Segment, Tree
+from canter.graph.batch import MAX_ROWS, Pages, Segment, Slot, Tree
 from canter.graph.state import StateLayout
 from canter.runtime.batch import Batch
 
-VOCABULARY, CONTEXT, WINDOW, PAGES, SLOTS = 50, 68, 30, 4, 6
+VOCABULARY, CONTEXT, WINDOW, PAGES, SLOTS, UPDATES = 50, 68, 30, 4, 6, 5
 
 
 def pages(first, *ids):
@@ -17,14 +17,15 @@ def pages(first, *ids):
 
 
 WHOLE, RECENT = pages(0, 3, 0, 1), pages(1, 2, 0)
-VALID = Segment(64, [0, 49], Tree([5, 6, 7], [-1, 0, -1]), 1, [WHOLE, RECENT], [0, 1, 2, 3, 4, 5])
+TRUNK, GUESSES = [Slot(0, (3, 4)), Slot(1), Slot(5)], [Slot(5, (0,)), Slot(5, (0, 1)), Slot(5, (0, 1, 2))]
+VALID = Segment(64, [0, 49], Tree([5, 6, 7], [-1, 0, -1]), 1, [WHOLE, RECENT], [*TRUNK, *GUESSES])
 INVALID = {
     "a token past the vocabulary": {"trunk": [0, 50]},
     "a negative token": {"trunk": [-1, 0]},
     "a guess past the vocabulary": {"tree": Tree([5, 50, 7], [-1, 0, -1])},
     "a guess past the context": {"tree": Tree([5, 6, 7], [-1, 0, 1])},
     "a negative start": {"start": -1},
-    "no trunk": {"trunk": [], "wanted": 0, "slots": [0, 1, 2, 3]},
+    "no trunk": {"trunk": [], "wanted": 0, "slots": [Slot(5), *GUESSES]},
     "more wanted than there are": {"wanted": 3},
     "a negative number wanted": {"wanted": -1},
     "a guess with no parent": {"tree": Tree([5, 6, 7], [-1, 0])},
@@ -37,10 +38,14 @@ INVALID = {
     "a page past the pool": {"pages": [pages(0, 3, 4, 1), RECENT]},
     "a negative page": {"pages": [WHOLE, pages(1, -1, 0)]},
     "more pages than the tables have room for": {"pages": [pages(0, *[1] * 20_000), RECENT]},
-    "too few slots": {"slots": [0, 1, 2]},
+    "too few slots": {"slots": TRUNK},
     "no slots": {"slots": []},
-    "a slot past the pool": {"slots": [0, 1, 2, 3, 4, 6]},
-    "a negative slot": {"slots": [-1, 1, 2, 3, 4, 5]},
+    "a slot past the pool": {"slots": [*TRUNK[:2], Slot(6), *GUESSES]},
+    "a negative slot": {"slots": [Slot(-1), *TRUNK[1:], *GUESSES]},
+    "an update past the pool": {"slots": [*TRUNK, *GUESSES[:2], Slot(5, (5,))]},
+    "a negative update": {"slots": [Slot(0, (-1, 4)), *TRUNK[1:], *GUESSES]},
+    "more updates than a step has rows": {"slots": [Slot(0, (3,) * (MAX_ROWS + 1)), *TRUNK[1:], *GUESSES]},
+    "a guess with no update": {"slots": [*TRUNK, *GUESSES[:2], Slot(5)]},
 }
 
 
@@ -48,7 +53,8 @@ INVALID = {
 def inputs():
     layout = StateLayout((None, WINDOW), (64, 64), 64, {})
     with closing(Device(1)) as device:
-        yield Batch(layout, [PAGES, PAGES, SLOTS], device, tokens=VOCABULARY, context=CONTEXT, max_rows=MAX_ROWS)
+        capacities = [PAGES, PAGES, SLOTS, UPDATES]
+        yield Batch(layout, capacities, device, tokens=VOCABULARY, context=CONTEXT, max_rows=MAX_ROWS)
 
 
 @pytest.mark.parametrize("fault", INVALID)

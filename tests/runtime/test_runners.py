@@ -31,7 +31,7 @@ def test_two_graphs_share_packed_weights_and_each_has_its_own_bound_on_rows():
         store = WeightStore(device)
         for rows, graph in graphs.items():
             plan, pages = Plan.of(graph), tuple(range(-(-rows // PAGE)))
-            state = State(plan.state, [len(pages)] * len(plan.state.windows) + [0], store)
+            state = State(plan.state, [len(pages)] * len(plan.state.windows) + [0, 0], store)
             runner = Runner(Program(plan, store, state, context=rows, max_rows=rows))
             runner.inputs["features"].write(features[:rows])
             runner.run([Segment(0, [0] * rows, Tree(), 1, (Pages(0, pages),) * len(plan.state.windows), [])])

@@ -31,7 +31,7 @@ class Demand:
     least_cache_bytes: int = 0  # which no later model may take from it
     cache_bytes: int | None = None  # a cap of the user's, in place of the default
     device_bytes: int | None = None  # all that may be used, by the user's word, in place of what is measured
-    committed_pools: int = 0  # of the cache, if each takes all its memory as it is made
+    committed_pools: float = 0  # of the cache, in budgets, if each takes all its memory as it is made
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Account:
 
     @property
     def fixed_bytes(self) -> int:
-        return self.demand.weight_bytes + self.demand.committed_pools * self.budget
+        return self.demand.weight_bytes + int(self.demand.committed_pools * self.budget)
 
     def ceiling(self) -> int:
         """The most that its cache may hold while the other models are idle."""
@@ -89,7 +89,7 @@ class Ledger:
             )
         spare -= demand.weight_bytes
         budget = _default_room(spare) if demand.cache_bytes is None else min(demand.cache_bytes, spare)
-        account = Account(self, demand, budget // max(demand.committed_pools, 1))
+        account = Account(self, demand, int(budget / max(demand.committed_pools, 1)))
         self._accounts.append(account)
         self._measured = measured
         self._balance()

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from canter.cache import Cache, bytes_for, capacities_for
+from canter.cache import Cache, bytes_for, capacities_for, shares_for
 from canter.compiler import Target
 from canter.decoding.limits import Limits
 from canter.decoding.sampler import Sampler
@@ -51,13 +51,13 @@ def open_engine(plan: Plan, settings: EngineSettings, drafter: Drafter | None = 
 
 
 def demand_of(plan: Plan, device: Device, settings: EngineSettings) -> Demand:
-    footprint, pools = plan.footprint, sum(size > 0 for size in plan.state.unit_bytes)
+    footprint = plan.footprint
     return Demand(
         weight_bytes=footprint.weight_bytes + (0 if reads_files(device) else footprint.table_bytes),
         least_cache_bytes=bytes_for(plan.state, PAGE if settings.context_may_shrink else settings.context),
         cache_bytes=settings.cache_memory,
         device_bytes=settings.memory,
-        committed_pools=pools if device.commits_reservations else 0,
+        committed_pools=sum(shares_for(plan.state)) if device.commits_reservations else 0,
     )
 
 

@@ -21,6 +21,23 @@ class Pages(NamedTuple):
     ids: tuple[int, ...]
 
 
+class Slot(NamedTuple):
+    """A recurrent state: what slot `id` holds, and then the `updates` of some guesses, in order.
+
+    A guess leaves only an update, which is far smaller than a slot. The next row that writes a slot takes them in.
+    """
+
+    id: int
+    updates: tuple[int, ...] = ()
+
+    def then(self, guess: "Slot") -> "Slot":
+        """With the update that a guess wrote."""
+        return Slot(self.id, self.updates + guess.updates[-1:])
+
+
+_NO_SLOT = Slot(0)
+
+
 class Segment(NamedTuple):
     """One sequence's rows: the trunk, then the guesses. Row i keeps its keys at place `start + i` of `pages`."""
 
@@ -29,7 +46,8 @@ class Segment(NamedTuple):
     tree: Tree
     wanted: int  # how many of the trunk's last rows need logits; every guess does
     pages: tuple[Pages, ...]  # for each window of the model's `StateLayout`
-    slots: Sequence[int]  # the recurrent state before the trunk, then where each row leaves its own; or none
+    # The recurrent state before the trunk and after each row; or none. A row writes its last update, or else its slot.
+    slots: Sequence[Slot]
     long: bool = False  # the sequence is past the `StateLayout`'s `short_length`
 
 
@@ -52,7 +70,10 @@ class Row(NamedTuple):
     end: int  # it is visible to the rows from itself up to this one
     stop: int  # the row after its segment
     source: int  # the slot of recurrent state that it reads
-    target: int  # and the one that it writes, which may be the same
+    updates_start: int  # where the updates that follow that slot are listed
+    updates_stop: int
+    target: int  # the slot that it writes, which may be the same
+    update: int  # or the update that it writes in place of that; otherwise −1
     tables: int  # where its segment's page tables are listed
     long: int  # 1 if its segment is
 
@@ -62,22 +83,31 @@ def oldest_page(position: int, window: int | None) -> int:
     return max(position - window + 1, 0) // PAGE if window else 0
 
 
-def rows_of(segment: Segment, first: int, tables: int) -> Iterator[tuple[int, ...]]:
-    """The fields of each `Row` of a segment that begins at row `first`."""
+def rows_of(segment: Segment, first: int, tables: int, updates: list[int]) -> Iterator[tuple[int, ...]]:
+    """The fields of each `Row` of a segment that begins at row `first`. It lists in `updates` those that they read."""
     start, trunk, (guesses, parents), _, _, slots, long = segment
     length, trunk_end = len(trunk), start + len(trunk)
     stop = first + length + len(guesses)
-    slots = slots or [0] * (stop - first + 1)
+    slots = slots or [_NO_SLOT] * (stop - first + 1)
+
+    def state_fields(before: Slot, after: Slot) -> tuple[int, ...]:
+        listed = len(updates)
+        updates.extend(before.updates)
+        return before.id, listed, len(updates), after.id, after.updates[-1] if after.updates else -1
+
     for index, token in enumerate(trunk):
         position = place = start + index
-        yield token, position, place, trunk_end, stop, stop, slots[index], slots[index + 1], tables, long
+        yield token, position, place, trunk_end, stop, stop, *state_fields(slots[index], slots[index + 1]), tables, long
 
+    states = {-1: slots[length]}  # after each guess, which has the updates of its ancestors and of no other guess
     positions: list[int] = []
     for index, parent in enumerate(parents):
         positions.append(trunk_end if parent < 0 else positions[parent] + 1)
         after = index + 1
         while after < len(parents) and parents[after] >= index:
             after += 1
-        source, target = slots[length + parent + 1], slots[length + index + 1]
+        before = states[parent]
+        states[index] = before.then(slots[length + index + 1])
+        state = state_fields(before, states[index])
         place, end = trunk_end + index, first + length + after
-        yield guesses[index], positions[index], place, trunk_end, end, stop, source, target, tables, long
+        yield guesses[index], positions[index], place, trunk_end, end, stop, *state, tables, long

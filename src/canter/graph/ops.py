@@ -124,6 +124,11 @@ class Recurrent(Op):
     def state_size(self) -> int:
         raise NotImplementedError
 
+    @property
+    def update_size(self) -> int:
+        """The floats that a guess leaves. A small state is left whole."""
+        return self.state_size
+
 
 @dataclass(frozen=True)
 class Convolution(Recurrent):
@@ -144,14 +149,22 @@ class GatedRecurrence(Recurrent):
 
 
 @dataclass(frozen=True)
-class DeltaRule(Recurrent):
+class LinearAttention(Recurrent):
+    """Each head has a matrix, which a token decays and adds the outer product of its key and a change to."""
+
     key_heads: tuple[int, ...]  # for each value head
     key_size: int
     value_size: int
+    delta: bool  # the change is the value less what the matrix recalls for the key; otherwise the value itself
 
     @property
     def state_size(self) -> int:
         return len(self.key_heads) * self.key_size * self.value_size
+
+    @property
+    def update_size(self) -> int:
+        """Each head's change, key and decay."""
+        return len(self.key_heads) * (self.value_size + self.key_size + 1)
 
 
 def supplied(name: str, width: int) -> Tensor:
@@ -313,13 +326,24 @@ def delta_rule(
 
     `log_decay` and `rate` have a column for each value head, and `key_heads` names the queries and keys that it uses.
     """
-    heads = len(key_heads)
+    return _linear_attention((queries, keys, values, log_decay, rate), key_heads, delta=True)
+
+
+def state_space(
+    queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, rate: Tensor, key_heads: Sequence[int]
+) -> Tensor:
+    """Mamba2's recurrence: `delta_rule` with S += rate k vᵀ. Its paper's names for q, k, v and rate are C, B, x, Δ."""
+    return _linear_attention((queries, keys, values, log_decay, rate), key_heads, delta=False)
+
+
+def _linear_attention(inputs: tuple[Tensor, ...], key_heads: Sequence[int], *, delta: bool) -> Tensor:
+    (queries, keys, values, log_decay, rate), heads = inputs, len(key_heads)
     _expect_multiple(values.width, heads, "the values' width")
     _expect_multiple(keys.width, max(key_heads) + 1, "the keys' width")
     if (queries.width, log_decay.width, rate.width) != (keys.width, heads, heads):
-        raise ModelError(f"the delta net's weights do not fit its {heads} heads")
-    op = DeltaRule(tuple(key_heads), keys.width // (max(key_heads) + 1), values.width // heads)
-    return Tensor(op, (queries, keys, values, log_decay, rate), values.width)
+        raise ModelError(f"a recurrent layer's weights do not fit its {heads} heads")
+    op = LinearAttention(tuple(key_heads), keys.width // (max(key_heads) + 1), values.width // heads, delta)
+    return Tensor(op, inputs, values.width)
 
 
 def wanted(x: Tensor) -> Tensor:
@@ -334,6 +358,10 @@ def silu(x: Tensor) -> Tensor:
 def gelu(x: Tensor) -> Tensor:
     """The tanh form."""
     return _apply("gelu", x)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return _apply("squared_relu", x)
 
 
 def sigmoid(x: Tensor) -> Tensor:

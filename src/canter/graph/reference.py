@@ -10,10 +10,10 @@ from canter.graph.graph import Graph
 from canter.graph.ops import (
     Attention,
     Convolution,
-    DeltaRule,
     Embed,
     GatedRecurrence,
     Linear,
+    LinearAttention,
     Mix,
     Normalize,
     Pick,
@@ -33,6 +33,7 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "sigmoid": lambda x: _sigmoid(x),
     "tanh": np.tanh,
     "exp": np.exp,
+    "squared_relu": lambda x: np.square(np.maximum(x, 0)),
     "softplus": lambda x: np.logaddexp(x, 0),
 }
 
@@ -96,8 +97,8 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             return _convolve(taps.values(), *inputs)
         case GatedRecurrence():
             return _rg_lru(*inputs)
-        case DeltaRule() as op:
-            return _delta_rule(op, *inputs)
+        case LinearAttention() as op:
+            return _linear_attention(op, *inputs)
     raise NotImplementedError(tensor.op)
 
 
@@ -185,12 +186,14 @@ def _rg_lru(x: Array, log_decay: Array) -> Array:
     return states
 
 
-def _delta_rule(op: DeltaRule, queries: Array, keys: Array, values: Array, log_decay: Array, rate: Array) -> Array:
+def _linear_attention(
+    op: LinearAttention, queries: Array, keys: Array, values: Array, log_decay: Array, rate: Array
+) -> Array:
     state = np.zeros((len(op.key_heads), op.key_size, op.value_size), np.float32)
     results = np.empty_like(values)
     for position, value in enumerate(values.reshape(len(values), -1, 1, op.value_size)):
         query, key = (x[position].reshape(-1, 1, op.key_size)[list(op.key_heads)] for x in (queries, keys))
         state *= np.exp(log_decay[position])[:, None, None]
-        state += key.swapaxes(1, 2) * (value - key @ state) * rate[position][:, None, None]
+        state += key.swapaxes(1, 2) * (value - key @ state if op.delta else value) * rate[position][:, None, None]
         results[position] = (query @ state).ravel()
     return results

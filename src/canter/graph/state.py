@@ -1,7 +1,7 @@
 """The state that a model keeps for each sequence, derived from its stateful ops."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from canter.errors import ModelError
 from canter.graph.batch import PAGE
@@ -19,11 +19,13 @@ class StateLayout:
     slot_bytes: int
     offsets: Mapping[Tensor, int]  # of each stateful tensor's part of a page or slot, in bytes
     short_length: int | None = None  # with LongRoPE, a sequence's state must be computed again once it is longer
+    update_bytes: int = 0  # what a guess leaves in place of a slot
+    update_offsets: Mapping[Tensor, int] = field(default_factory=dict)
 
     @property
     def unit_bytes(self) -> tuple[int, ...]:
-        """For each pool: those of pages, and last that of slots."""
-        return *self.page_bytes, self.slot_bytes
+        """For each pool: those of pages, then that of slots and that of updates."""
+        return *self.page_bytes, self.slot_bytes, self.update_bytes
 
     def keeper(self, tensor: Tensor) -> Tensor:
         """The layer whose keys and values an attention layer reads: itself, unless it shares another's."""
@@ -47,12 +49,16 @@ class StateLayout:
         """
         pages: dict[int | None, int] = {}
         offsets, slot_bytes, short_length = {}, 0, None
+        update_offsets, update_bytes = {}, 0
         for tensor in (tensor for graph in graphs for tensor in graph.tensors):
             if isinstance(op := tensor.op, Attention) and not isinstance(op, SharedAttention):
                 offsets[tensor] = pages.get(op.window, 0)
                 pages[op.window] = offsets[tensor] + 2 * PAGE * op.state_size
                 short_length = short_length or (op.rope.short_length if op.rope else None)
             elif isinstance(op, Recurrent):
-                offsets[tensor] = slot_bytes
+                offsets[tensor], update_offsets[tensor] = slot_bytes, update_bytes
                 slot_bytes += 4 * op.state_size
-        return StateLayout(tuple(pages), tuple(pages.values()), slot_bytes, offsets, short_length)
+                update_bytes += 4 * op.update_size
+        return StateLayout(
+            tuple(pages), tuple(pages.values()), slot_bytes, offsets, short_length, update_bytes, update_offsets
+        )

@@ -18,6 +18,7 @@ FUNCTIONS: dict[Function, Callable[..., Value]] = {
     "sigmoid": math.sigmoid,
     "tanh": math.tanh,
     "exp": math.exp,
+    "squared_relu": math.squared_relu,
     "softplus": math.softplus,
 }
 

@@ -79,6 +79,10 @@ def gelu(x: Value) -> Value:
     return _logistic(x, x * fma(x * x, slope * 0.044715, slope))
 
 
+def squared_relu(x: Value) -> Value:
+    return where(x < 0.0, 0.0, x * x)
+
+
 def tanh(x: Value) -> Value:
     below = decay_minus_one(absolute(x) * -2.0)
     magnitude = -below / (below + 2.0)

@@ -1,7 +1,8 @@
 """Kernels that carry state from token to token.
 
-Each row reads one slot and writes one, so a trunk updates its slot in place, and a guess leaves its parent's alone.
-An item is some columns of all the rows, in order. Position 0 reads nothing, so a new sequence's slot needs no clearing.
+A row's state is a slot, and then the updates of some guesses. A certain row writes a slot, mostly in place. A guess
+writes an update, and so leaves its parent's state alone. An item is some columns of all the rows, in order. Position 0
+reads nothing, so a new sequence's slot needs no clearing.
 """
 
 from collections.abc import Callable
@@ -13,22 +14,45 @@ from canter.compiler.language import *
 from canter.graph.batch import Row
 from canter.kernels.epilogue import Epilogue, from_memory
 from canter.kernels.math import decay, decay_minus_one
+from canter.kernels.rowwise import copy
+
+
+class Slots:
+    """One op's part of every slot and of every update. As a parameter, it is the address of five words."""
+
+    def __init__(self, word: Ptr[i64]) -> None:
+        words = pointer(word[0], i64)
+        self.whole, self.updates = (Rows(pointer(words[index], f32), words[index + 1]) for index in (0, 2))
+        self._listed = pointer(words[4], i32)
+
+    def listed(self, index: Value) -> Value:
+        """An update that some row reads."""
+        return self._listed[index].to(i64)
+
+    def last_update(self, row: Traced) -> Value:
+        """Of those that the row reads, or −1."""
+        return where(row.updates_stop > row.updates_start, self.listed(maximum(row.updates_stop - 1, 0)), -1)
+
+
+def _either(condition: Value, one: Ptr[f32], other: Ptr[f32]) -> Ptr[f32]:
+    return pointer(where(condition, one.address, other.address), f32)
 
 
 def _scan(
-    count: Value, rows: Table[Row], slots: Rows[f32], buffers: Rest, epilogue: Epilogue,
-    step: Callable[[Value, Value, int, Value, Ptr[f32], Ptr[f32]], Value], tile: int | None = None,
+    count: Value, rows: Table[Row], slots: Slots, buffers: Rest, epilogue: Epilogue,
+    step: Callable[[Value, Value, int, Value, Ptr[f32], Ptr[f32]], Value],
 ) -> None:  # fmt: skip
-    """`step(row, column, lanes, first, state before, state after)` gives a `tile` of results, by default a register.
-
-    On a GPU it gives one, and a column stays with one thread through all the rows.
+    """For small states, of which an update is a whole copy. `step(row, column, lanes, first, before, after)` gives
+    a register of results. On a GPU it gives one, and a column stays with one thread through all the rows.
     """
-    span = epilogue.span(tile or gcd(epilogue.width, 128))
-    lanes = vector_lanes(tile or gcd(span, target().lanes))
+    span = epilogue.span(gcd(epilogue.width, 128))
+    lanes = vector_lanes(gcd(span, target().lanes))
     for item in parallel(epilogue.width // span, threads_for(span)):
         results = scratch(f32, span)
         for row in loop(count):
-            before, after = (slots[slot] for slot in (rows[row].source, rows[row].target))
+            last, update = slots.last_update(rows[row]), rows[row].update
+            before = _either(last < 0, slots.whole[rows[row].source], slots.updates[last])
+            after = _either(update < 0, slots.whole[rows[row].target], slots.updates[update])
             first = rows[row].position == 0
             for offset in team_loop(0, span, lanes):
                 results.store(offset, step(row, item * span + offset, lanes, first, before, after))
@@ -37,7 +61,7 @@ def _scan(
 
 @kernel
 def convolve(
-    count: Ptr[i64], rows: Table[Row], slots: Rows[f32], inputs: Rows[f32],
+    count: Ptr[i64], rows: Table[Row], slots: Slots, inputs: Rows[f32],
     weights: Ptr[f32], buffers: Rest, *, taps: int, epilogue: Epilogue,
 ) -> None:  # fmt: skip
     """`weights` is [tap, column], and the state is the inputs before this one, oldest first."""
@@ -57,7 +81,7 @@ def convolve(
 
 @kernel
 def rg_lru(
-    count: Ptr[i64], rows: Table[Row], slots: Rows[f32], inputs: Rows[f32],
+    count: Ptr[i64], rows: Table[Row], slots: Slots, inputs: Rows[f32],
     log_decays: Rows[f32], buffers: Rest, *, epilogue: Epilogue,
 ) -> None:  # fmt: skip
     def step(row: Value, column: Value, lanes: int, first: Value, before: Ptr[f32], after: Ptr[f32]) -> Value:
@@ -72,33 +96,78 @@ def rg_lru(
 
 
 @kernel
-def delta_rule(
-    count: Ptr[i64], rows: Table[Row], slots: Rows[f32], queries: Rows[f32], keys: Rows[f32], values: Rows[f32],
+def linear_attention(
+    count: Ptr[i64], rows: Table[Row], slots: Slots, queries: Rows[f32], keys: Rows[f32], values: Rows[f32],
     log_decays: Rows[f32], rates: Rows[f32], buffers: Rest,
-    *, key_heads: tuple[int, ...], key_size: int, value_size: int, epilogue: Epilogue,
+    *, key_heads: tuple[int, ...], key_size: int, value_size: int, delta: bool, epilogue: Epilogue,
 ) -> None:  # fmt: skip
-    """Columns of the state never mix, so it is kept as [run of columns, key element, column], a run to a tile."""
-    run = gcd(value_size, vector_lanes(4 * target().lanes, 32))
+    """Columns of a matrix never mix, so it is kept as [tile of columns, key element, column]. A tile stays in cache.
 
-    def step(row: Value, column: Value, lanes: int, first: Value, before: Ptr[f32], after: Ptr[f32]) -> Value:
-        head = column // value_size
-        key_start = constants(np.array(key_heads, np.int32), i32)[head] * key_size
-        query, key = queries[row] + key_start, keys[row] + key_start
-        kept = decay(log_decays[row][head])
-        start = column // run * run * key_size + column % run
-        new = after + start
-        with when(first):
+    A guess's matrix is only ever in scratch memory, where its child goes on from it. Any other row that needs it
+    makes it again from the slot and the updates, with the same arithmetic. An update is [head, (change, key, decay)].
+    """
+    tile = gcd(value_size, vector_lanes(4 * target().lanes, 32))
+    span, lanes = epilogue.span(tile), vector_lanes(tile)
+
+    def parts_of(update: Value, head: Value) -> tuple[Ptr[f32], Ptr[f32], Ptr[f32]]:
+        changes = slots.updates[update] + head * (value_size + key_size + 1)
+        return changes, changes + value_size, changes + value_size + key_size
+
+    def advance(old: Ptr[f32], new: Ptr[f32], element: Value, key: Ptr[f32], change: Value, kept: Value) -> Value:
+        state = fma(key[element], change, old.load(element * tile, lanes) * kept)
+        new.store(element * tile, state)
+        return state
+
+    def catch_up(row: Traced, column: Value, old: Ptr[f32], new: Ptr[f32], first_update: Value) -> Ptr[f32]:
+        """The matrix that the row starts from, which is made in `new` unless `old` is it."""
+        current = Var(old.address)
+        with when(row.position == 0):
             for element in loop(key_size):
-                new.store(element * run, full(0.0, f32, lanes))
-        old = pointer(where(first, new.address, (before + start).address), f32)
+                new.store(element * tile, full(0.0, f32, lanes))
+            current.value = new.address
+        for index in loop(first_update, row.updates_stop):
+            changes, key, decays = parts_of(slots.listed(index), column // value_size)
+            change, kept, before = changes.load(column % value_size, lanes), decays[0], pointer(current.value, f32)
+            for element in loop(key_size):
+                advance(before, new, element, key, change, kept)
+            current.value = new.address
+        return pointer(current.value, f32)
+
+    def step(index: Value, column: Value, key_start: Value, kept: Value, old: Ptr[f32], new: Ptr[f32]) -> Value:
+        query, key, head = queries[index] + key_start, keys[index] + key_start, column // value_size
+        change = values[index].load(column, lanes)
         recalled, result = Var(full(0.0, f32, lanes)), Var(full(0.0, f32, lanes))
+        if delta:
+            for element in loop(key_size):
+                recalled.value = fma(key[element], old.load(element * tile, lanes), recalled.value)
+            change = fma(recalled.value, -kept, change)
+        change *= rates[index][head]
+        with when(rows[index].update >= 0):
+            parts_of(rows[index].update, head)[0].store(column % value_size, change)
         for element in loop(key_size):
-            recalled.value = fma(key[element], old.load(element * run, lanes), recalled.value)
-        change = fma(recalled.value, -kept, values[row].load(column, lanes)) * rates[row][head]
-        for element in loop(key_size):
-            state = fma(key[element], change, old.load(element * run, lanes) * kept)
-            new.store(element * run, state)
-            result.value = fma(query[element], state, result.value)
+            result.value = fma(query[element], advance(old, new, element, key, change, kept), result.value)
         return result.value
 
-    _scan(count[0], rows, slots, buffers, epilogue, step, run)
+    for item in parallel(epilogue.width // span, threads_for(tile)):
+        results, guessed = scratch(f32, span), scratch(f32, span * key_size)
+        latest = Var(-1)  # the update of the guess whose matrix is in `guessed`
+        for index in loop(count[0]):
+            row, last = rows[index], slots.last_update(rows[index])
+            is_guess, goes_on = row.update >= 0, (last >= 0) & (last == latest.value)
+            old = _either(goes_on, guessed, slots.whole[row.source] + item * span * key_size)
+            new = _either(is_guess, guessed, slots.whole[row.target] + item * span * key_size)
+            first_update = where(goes_on, row.updates_stop, row.updates_start)
+            for start in loop(0, span, tile):
+                head = (item * span + start) // value_size
+                key_start = constants(np.array(key_heads, np.int32), i32)[head] * key_size
+                kept = decay(log_decays[index][head])
+                with when(is_guess):  # a head's tiles all write the same numbers, so none waits for another
+                    _, key, decays = parts_of(row.update, head)
+                    decays[0] = kept
+                    copy(key, keys[index] + key_start, key_size)
+                for offset in team_loop(0, tile, lanes):
+                    column, place = item * span + start + offset, start * key_size + offset
+                    before = catch_up(row, column, old + place, new + place, first_update)
+                    results.store(start + offset, step(index, column, key_start, kept, before, new + place))
+            latest.value = where(is_guess, row.update, latest.value)
+            epilogue.emit(buffers, index, item * span, span, from_memory(results))

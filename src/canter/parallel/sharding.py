@@ -21,10 +21,10 @@ from canter.graph.graph import Graph
 from canter.graph.ops import (
     Attention,
     Convolution,
-    DeltaRule,
     Embed,
     GatedRecurrence,
     Linear,
+    LinearAttention,
     Mix,
     Normalize,
     Pick,
@@ -110,7 +110,7 @@ class _Sharder:
         match None if tensor in self._wholes else tensor.op:
             case Attention(heads, kv_heads):
                 return Grain(tensor.width // kv_heads, tensor.width // heads)
-            case DeltaRule(value_size=size) | Normalize(group=size):
+            case LinearAttention(value_size=size) | Normalize(group=size):
                 return Grain(size, size)
             case Linear() as op if not _needs_all(tensor):
                 return Grain(op.outputs, op.outputs)
@@ -180,7 +180,7 @@ class _Sharder:
                 return Tensor(op, (self._run(inputs[0], runs), self.whole(inputs[1])), width)
             case Attention():
                 return Tensor(_heads(op, own, tensor.width), tuple(map(alike, inputs)), width)
-            case DeltaRule(key_heads, key_size, size):
+            case LinearAttention(key_heads, key_size, size):
                 used = [key_heads[run.start // size : run.stop // size] for run in runs]
                 spans = tuple(range(min(heads) * key_size, (max(heads) + 1) * key_size) for heads in used)
                 op = replace(op, key_heads=tuple(head - min(used[self._rank]) for head in used[self._rank]))
@@ -232,7 +232,7 @@ def _cover(tensor: Tensor, run: range) -> range:
         case Attention(heads, kv_heads):
             group = tensor.width // kv_heads
             unit = tensor.width // heads if run.start // group == (run.stop - 1) // group else group
-        case DeltaRule(value_size=unit) | Normalize(group=unit):
+        case LinearAttention(value_size=unit) | Normalize(group=unit):
             pass
         case Linear() as op if not _needs_all(tensor):
             unit = op.outputs

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from canter.compiler.memory import record_format
 from canter.devices.device import Device
-from canter.graph.batch import MAX_ROWS, PAGE, Pages, Row, Segment, rows_of
+from canter.graph.batch import MAX_ROWS, PAGE, Pages, Row, Segment, Slot, rows_of
 from canter.graph.state import StateLayout
 
 _ROW = struct.Struct(record_format(Row))
 _COUNTS = struct.Struct("qq48x")  # of all rows and of the wanted ones, alone in a cache line
+_MOST_UPDATES = 2 * MAX_ROWS  # that a row reads: those of the state after its trunk, and its ancestors'
 
 
 class _Tables(NamedTuple):
@@ -41,18 +42,19 @@ class Batch:
     ) -> None:
         """Ids run up to `tokens`, and positions up to `context`."""
         self.max_rows, self._tokens, self._context = max_rows, tokens, context
-        self._windows, (*self._page_counts, self._slot_count) = layout.windows, capacities
+        self._windows, (*self._page_counts, self._slot_count, self._update_count) = layout.windows, capacities
         longest = sum((min(window or context, context) + 2 * max_rows) // PAGE + 3 for window in layout.windows)
         self._table_words = max_rows * longest
         self._written: dict[int, _Tables] = {}  # by the identity of their `pages`, which they keep alive
         self._used_words = 0
 
         wanted_at = _COUNTS.size + max_rows * _ROW.size
-        tables_at = wanted_at + 8 * max_rows
+        updates_at = wanted_at + 8 * max_rows
+        tables_at = updates_at + 4 * max_rows * _MOST_UPDATES
         self._device, self._buffer = device, device.reserve(tables_at + 4 * self._table_words, huge=False)
         start = self._buffer.address
         self.count, self.wanted_count, self.rows = start, start + 8, start + _COUNTS.size
-        self.wanted, self.tables = start + wanted_at, start + tables_at
+        self.wanted, self.updates, self.tables = start + wanted_at, start + updates_at, start + tables_at
         self._wanted: list[int] = []
 
     def write(self, segments: Sequence[Segment]) -> None:
@@ -64,10 +66,11 @@ class Batch:
                 break
         rows: list[bytes] = []
         wanted: list[int] = []
+        updates: list[int] = []
         for segment in segments:
             tables = self._written[id(segment.pages)]
             self._check(segment, tables)
-            for row in rows_of(segment, len(rows), tables.entry):
+            for row in rows_of(segment, len(rows), tables.entry, updates):
                 token, position = row[:2]
                 if not (0 <= token < self._tokens and position < self._context):
                     raise ValueError(f"token {token} at position {position} is out of range")
@@ -76,6 +79,8 @@ class Batch:
         if len(rows) > self.max_rows:
             raise ValueError(f"a step has 1 to {self.max_rows} rows, not {len(rows)}")
         self._device.write(self.count, _COUNTS.pack(len(rows), len(wanted)) + b"".join(rows))
+        if updates:
+            self._device.write(self.updates, array("i", updates).tobytes())
         if wanted != self._wanted:
             self._device.write(self.wanted, array("q", wanted).tobytes())
             self._wanted = wanted
@@ -118,9 +123,16 @@ class Batch:
         if parents:
             valid = valid and len(parents) <= MAX_ROWS and _is_depth_first(parents)
         if self._slot_count:
-            valid = valid and len(slots) == rows + 1 and min(slots) >= 0 and max(slots) < self._slot_count
+            valid = valid and len(slots) == rows + 1 and all(map(self._is_in_pools, slots))
+            valid = valid and all(guess.updates for guess in slots[len(trunk) + 1 :])
         if not valid:
             raise ValueError(f"invalid segment: {segment}")
+
+    def _is_in_pools(self, slot: Slot) -> bool:
+        updates = slot.updates
+        if updates and (len(updates) > MAX_ROWS or min(updates) < 0 or max(updates) >= self._update_count):
+            return False
+        return 0 <= slot.id < self._slot_count
 
 
 def _is_depth_first(parents: Sequence[int]) -> bool:

@@ -13,10 +13,10 @@ from canter.graph.graph import Graph
 from canter.graph.ops import (
     Attention,
     Convolution,
-    DeltaRule,
     Embed,
     GatedRecurrence,
     Linear,
+    LinearAttention,
     Mix,
     Normalize,
     Pick,
@@ -76,8 +76,8 @@ class Program:
                 yield Launch(kernel, [*self._recurrent(head), self._store.vector(op.taps.values().T), *buffers])
             case GatedRecurrence():
                 yield Launch(recurrent.rg_lru(epilogue=epilogue), [*self._recurrent(head), *buffers])
-            case DeltaRule():
-                kernel = recurrent.delta_rule(**vars(op), epilogue=epilogue)
+            case LinearAttention():
+                kernel = recurrent.linear_attention(**vars(op), epilogue=epilogue)
                 yield Launch(kernel, [*self._recurrent(head), *buffers])
             case Pick():
                 kernel = rowwise.pick(widths=tuple(part.width for part in head.inputs), epilogue=epilogue)
@@ -141,8 +141,10 @@ class Program:
 
     def _recurrent(self, tensor: Tensor) -> list[int]:
         """The arguments that every recurrent kernel starts with."""
-        state = self.state.addresses[-1] + self.state.layout.offsets[tensor]
-        return [self.batch.count, self.batch.rows, state, self.state.layout.slot_bytes, *self._floats(tensor)]
+        layout, (slots, updates) = self.state.layout, self.state.addresses[-2:]
+        slots, updates = slots + layout.offsets[tensor], updates + layout.update_offsets[tensor]
+        memory = [slots, layout.slot_bytes, updates, layout.update_bytes, self.batch.updates]
+        return [self.batch.count, self.batch.rows, self._store.vector(memory, np.int64), *self._floats(tensor)]
 
     def _epilogue(self, stage: Stage) -> tuple[Epilogue, list[int]]:
         """With the addresses of its buffers. They are arguments, so that all the layers share their kernels."""

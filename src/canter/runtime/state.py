@@ -17,7 +17,7 @@ _MOVE_WORDS = len(Move._fields)
 
 
 class State:
-    """A pool of pages for each window of the layout, and last a pool of slots, with `capacities` units in each.
+    """A pool of pages for each window of the layout, one of slots and one of updates, with `capacities` units in each.
 
     Keys that must move do so in the first stage of the next step, which spares them a native call of their own.
     """
