@@ -1,6 +1,5 @@
 """Files as they are really published, by Ollama or with keys missing or misleading, give the model's own logits."""
 
-import json
 import os
 import shutil
 
@@ -111,17 +110,14 @@ def test_ollamas_key_for_normalizing_the_experts_weights_counts(tmp_path):
 
 
 @pytest.mark.parametrize("key", ["attention.temperature_scale", "rope.scaling_beta"])
-def test_ministral3s_query_scaling_is_refused_in_a_gguf(tmp_path, key):
+def test_query_scaling_is_refused_in_another_familys_gguf(tmp_path, key):
     with pytest.raises(UnsupportedError, match=r"temperature_scale = 0\.1"):
-        open_model(edited_gguf(tmp_path, "mistral3", {f"mistral3.{key}": 0.1}))
+        open_model(edited_gguf(tmp_path, "llama", {f"llama.{key}": 0.1}))
 
 
-@pytest.mark.parametrize("model_type", ["ministral3", "mistral"])
-def test_ministral3s_query_scaling_is_refused_in_a_folder(tmp_path, model_type):
-    text = json.loads((MODELS["mistral3"] / "config.json").read_text())["text_config"]
-    text |= {"model_type": model_type, "rope_parameters": {"llama_4_scaling_beta": 0.1}}
-    with pytest.raises(UnsupportedError, match=r"llama_4_scaling_beta = 0\.1|ministral3"):
-        open_model(edited_folder(tmp_path, "mistral3", text_config=text))
+def test_query_scaling_is_refused_in_another_familys_folder(tmp_path):
+    with pytest.raises(UnsupportedError, match=r"llama_4_scaling_beta = 0\.1"):
+        open_model(edited_folder(tmp_path, "mistral", rope_scaling={"llama_4_scaling_beta": 0.1}))
 
 
 @pytest.mark.parametrize("factor", [0.878, 1.0])

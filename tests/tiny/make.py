@@ -70,6 +70,10 @@ CONFIGS = {
     "mistral3": {"model_type": "mistral3", "vision_config": SIGLIP | {"model_type": "pixtral", "patch_size": 2},
                  "tie_word_embeddings": False,
                  "text_config": shape("mistral", 2, 32, 64, 4, 2, head_dim=16, sliding_window=None, rope_theta=1e3)},
+    "ministral3": shape("ministral3", 2, 32, 32, 4, 2, head_dim=16, tie_word_embeddings=True,
+                        rope_parameters={"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "beta_fast": 2.0,
+                                         "beta_slow": 0.25, "mscale": 1.0, "mscale_all_dim": 0.7,
+                                         "llama_4_scaling_beta": 0.4, ORIGINAL: 12}),
     "smollm3": shape("smollm3", 4, 32, 32, 4, 2),
     "qwen2": shape("qwen2", 2, 32, 160, 2, 1, rope_theta=1e6),
     "qwen3": shape("qwen3", 2, 32, 64, 4, 2, head_dim=24, rope_theta=1e6),
@@ -95,6 +99,9 @@ CONFIGS = {
     "phi3": shape("phi3", 2, 64, 32, 4, 2, tie_word_embeddings=True, partial_rotary_factor=0.75, sliding_window=29,
                   rope_scaling=LONGROPE, **{ORIGINAL: 16}),
     "lfm2": shape("lfm2", 3, 32, 130, 2, 1, full_attn_idxs=[1], block_multiple_of=32),
+    "lfm2moe": shape("lfm2_moe", 2, 32, 64, 2, 1, layer_types=["full_attention", "conv"], num_dense_layers=1,
+                     num_experts=5, num_experts_per_tok=2, moe_intermediate_size=32, rope_theta=1e3),
+    "lfm3": shape("lfm3", 5, 32, 32, 4, 2, head_dim=8, sliding_window=12),
     "gpt2": {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": CONTEXT, "n_ctx": CONTEXT,
              **TOKEN_IDS},
     "recurrentgemma": shape("recurrent_gemma", 4, 64, 64, 2, 1, lru_width=64, attention_window_size=10,
@@ -155,7 +162,7 @@ def randomize(model):
     offset_norms = any(family in model.config.model_type for family in ("gemma", "qwen3_5"))
     offset_norms &= "gemma4" not in model.config.model_type
     for name, bias in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             bias.normal_(0, 0.2)
         elif name.endswith("layer_scalar"):
             bias.uniform_(0.4, 0.9)

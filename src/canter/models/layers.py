@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from canter.graph.ops import attention, convolve, embed, linear, normalize, sigmoid, tanh, wanted
+from canter.graph.ops import attention, convolve, embed, linear, normalize, repeat, sigmoid, tanh, wanted
 from canter.graph.tensor import Tensor, Vector
 from canter.models.config import Config, Layer
 from canter.models.scope import Scope
@@ -44,7 +44,14 @@ def head_norm(x: Tensor, weights: Scope, name: str, config: Config, size: int | 
 
 
 def self_attention(
-    x: Tensor, weights: Scope, layer: Layer, config: Config, *, qk_norm: Norm | None = None, gated: bool = False
+    x: Tensor,
+    weights: Scope,
+    layer: Layer,
+    config: Config,
+    *,
+    qk_norm: Norm | None = None,
+    gated: bool = False,
+    query_scale: Tensor | None = None,
 ) -> Tensor:
     queries = project(x, weights, "attn_q", config.heads * config.head_size)
     keys = project(x, weights, "attn_k", config.kv_heads * config.head_size)
@@ -53,7 +60,7 @@ def self_attention(
         queries = qk_norm(queries, weights, "attn_q_norm", config)
         keys = qk_norm(keys, weights, "attn_k_norm", config)
     mixed = attention(
-        queries,
+        queries * query_scale if query_scale else queries,
         keys,
         values,
         head_size=config.head_size,
@@ -63,8 +70,15 @@ def self_attention(
         softcap=config.attention_softcap,
     )
     if gated:
-        mixed *= sigmoid(project(x, weights, "attn_gate", mixed.width))
+        mixed *= attention_gate(x, weights, config)
     return project(mixed, weights, "attn_output", config.width)
+
+
+def attention_gate(x: Tensor, weights: Scope, config: Config) -> Tensor:
+    """Models have one for each head, or for each of its elements."""
+    if weights["attn_gate.weight"].rows == config.heads:
+        return repeat(sigmoid(project(x, weights, "attn_gate", config.heads)), config.head_size)
+    return sigmoid(project(x, weights, "attn_gate", config.heads * config.head_size))
 
 
 def gated_mlp(x: Tensor, weights: Scope, config: Config, activation: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,17 +1,16 @@
-"""LFM2: most layers mix tokens with a gated short convolution, and the rest with attention."""
+"""LFM2: most layers mix tokens with a gated short convolution, and the rest with attention. Some have experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
-from canter.graph.ops import silu
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
-from canter.models.config import Config, read_taps, with_recurrent
+from canter.models.config import Config, read_taps, with_experts, with_recurrent
+from canter.models.experts import feed_forward
 from canter.models.family import Family, Reader
 from canter.models.layers import (
     Outputs,
     embed_tokens,
-    gated_mlp,
     head_norm,
     language_head,
     project,
@@ -40,6 +39,13 @@ NAMES = {
     "layers.{}.feed_forward.w1": "blk.{}.ffn_gate",
     "layers.{}.feed_forward.w3": "blk.{}.ffn_up",
     "layers.{}.feed_forward.w2": "blk.{}.ffn_down",
+    "layers.{}.feed_forward.gate": "blk.{}.ffn_gate_inp",
+    "layers.{}.feed_forward.expert": "blk.{}.exp_probs_b",
+    "layers.{}.feed_forward.experts.{}.w1": "blk.{}.ffn_gate_exps.{}",
+    "layers.{}.feed_forward.experts.{}.w3": "blk.{}.ffn_up_exps.{}",
+    "layers.{}.feed_forward.experts.{}.w2": "blk.{}.ffn_down_exps.{}",
+    "layers.{}.feed_forward.experts.gate_up_proj": "blk.{}.ffn_gate_up_exps",
+    "layers.{}.feed_forward.experts.down_proj": "blk.{}.ffn_down_exps",
 }
 
 
@@ -56,7 +62,7 @@ def forward(weights: Scope, config: Lfm2Config) -> Outputs:
             x += gated_convolution(normed, block, config)
         else:
             x += self_attention(normed, block, layer, config, qk_norm=head_norm)
-        x += gated_mlp(rms_norm(x, block, "ffn_norm", config), block, config, silu)
+        x += feed_forward(rms_norm(x, block, "ffn_norm", config), block, layer, config)
     return language_head(rms_norm(x, weights, "token_embd_norm", config), weights, config)
 
 
@@ -80,15 +86,26 @@ def hub_config(checkpoint: HubCheckpoint) -> Lfm2Config:
     return Lfm2Config(**vars(config), taps=read_taps(keys, "conv_L_cache", 3))
 
 
+def hub_config_with_experts(checkpoint: HubCheckpoint) -> Lfm2Config:
+    keys = hub.text_keys(checkpoint, DEFAULTS | {"max_position_embeddings": 128_000, "norm_topk_prob": True}, ALIASES)
+    layers = hub.hybrid_layers(keys, hub.layers_of_type(keys, "conv", [False] * hub.layer_count(keys)))
+    experts = replace(hub.read_experts(keys), softmax=False, scale=keys.real("routed_scaling_factor", 1.0))
+    config = hub.read_config(keys, with_experts(layers, experts, keys.integer("num_dense_layers", 2, least=0)))
+    return Lfm2Config(**vars(config), taps=read_taps(keys, "conv_L_cache", 3))
+
+
 def hub_weights(checkpoint: HubCheckpoint, config: Lfm2Config) -> NamedWeights:
     return hub.read_weights(checkpoint, config, NAMES)
 
 
 def gguf_config(checkpoint: GgufCheckpoint) -> Lfm2Config:
-    keys = gguf.model_keys(checkpoint, {"rope.freq_base": 1e6})
+    keys = gguf.model_keys(checkpoint, {"rope.freq_base": 1e6, "expert_weights_norm": True})
     if shape := checkpoint.shapes.get("blk.0.ffn_gate.weight"):  # Ollama states the width from before `_mlp_width`
         keys = keys.updated({"feed_forward_length": shape[0]})
     layers = with_recurrent(gguf.attention_layers(checkpoint, keys), gguf.keyless_layers(keys))
+    if checkpoint.architecture == "lfm2moe":
+        dense = keys.integer("leading_dense_block_count", 0, least=0)
+        layers = with_experts(layers, gguf.read_experts(checkpoint, keys), dense)
     config = gguf.read_config(checkpoint, keys, layers)
     return Lfm2Config(**vars(config), taps=read_taps(keys, "shortconv.l_cache"))
 
@@ -116,4 +133,10 @@ LFM2 = Family(
     forward=forward,
     hub=Reader(("lfm2",), hub_config, hub_weights),
     gguf=Reader(("lfm2",), gguf_config, gguf_weights),
+)
+LFM2_MOE = Family(
+    architecture="lfm2moe",
+    forward=forward,
+    hub=Reader(("lfm2_moe",), hub_config_with_experts, hub_weights),
+    gguf=Reader(("lfm2moe",), gguf_config, gguf_weights),
 )
