@@ -55,6 +55,12 @@ QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4}
 QWEN35 = {"head_dim": 32, "linear_num_key_heads": 2, "linear_key_head_dim": 16, "mtp_num_hidden_layers": 1,
           "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25,
                               "mrope_section": [2, 1, 1], "mrope_interleaved": True}}
+# Sparse past 13 tokens. The n-grams' end token is one from the middle of TOKENS.
+QWEN4 = QWEN35 | {"linear_num_value_heads": 4, "linear_value_head_dim": 16, "full_attention_interval": 2,
+                  "hc_lowrank": 32, "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+                  "indexer_budget": 12, "indexer_compress_ratio": 4}
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2, "ngram_vocab_size_base": 50,
+          "make_ngram_vocab_size_divisible_by": 12, "split_ngram_parts": 12, "eos_token_id": TOKENS[17]}
 LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "final_logit_softcapping": 12.0}
 GEMMA4_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
@@ -117,6 +123,12 @@ CONFIGS = {
                                        linear_value_head_dim=32, full_attention_interval=2, num_experts=5,
                                        num_experts_per_tok=2, moe_intermediate_size=32,
                                        shared_expert_intermediate_size=64, **QWEN35)},
+    "qwen4moe": {"model_type": "qwen4_moe", "vision_config": QWEN_VISION, "eos_token_id": 2,
+                 "text_config": shape("qwen4_moe_text", 2, 32, 32, 4, 2, num_experts=4, num_experts_per_tok=2,
+                                      moe_intermediate_size=32, shared_expert_intermediate_size=32,
+                                      output_gate_type="sigmoid", **QWEN4, **NGRAMS)},
+    "qwen4": shape("qwen4_text", 2, 32, 32, 3, 1, hc_count=3, tie_word_embeddings=True,
+                   **QWEN4 | {"indexer_budget": 15, "indexer_compress_ratio": 3, "indexer_n_heads": 6}),
     "moonlight": shape("deepseek_v3", 3, 32, 64, 2, 2, q_lora_rank=None, qk_nope_head_dim=32, v_head_dim=16,
                        n_routed_experts=5, num_experts_per_tok=2, n_shared_experts=2, first_k_dense_replace=1,
                        routed_scaling_factor=2.446, scoring_func="sigmoid", rope_theta=500.0, **LATENT),
@@ -125,8 +137,8 @@ CONFIGS = {
                        num_nextn_predict_layers=1, **LATENT),
 }
 # fmt: on
-# The converter drops Mistral's window, and does not know RecurrentGemma.
-NO_GGUF = ("mistral", "recurrentgemma")
+# The converter drops Mistral's window, and does not know RecurrentGemma or the dense Qwen4.
+NO_GGUF = ("mistral", "qwen4", "recurrentgemma")
 FLOAT16 = ("qwen2", "gpt2")  # the rest are bfloat16
 FUSED_SAFETENSORS = ("qwen35moe",)  # the rest have a tensor for each expert
 FUSED_GGUF = ("qwen35moe",)  # the experts' gate and up are one tensor
@@ -159,7 +171,7 @@ def write_json(path, value):
 def randomize(model):
     """No weight is trivial, and attention and logits are sharp, so that a wrong detail moves the answer."""
     torch.manual_seed(0)
-    offset_norms = any(family in model.config.model_type for family in ("gemma", "qwen3_5"))
+    offset_norms = any(family in model.config.model_type for family in ("gemma", "qwen3_5", "qwen4"))
     offset_norms &= "gemma4" not in model.config.model_type
     for name, bias in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
@@ -184,7 +196,9 @@ def randomize(model):
         else:
             weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
         # A tied model would only echo its input unless the last norm mixes signs.
-        if name.endswith(("model.norm.weight", "final_norm.weight", "embedding_norm.weight", "ln_f.weight")):
+        if name.endswith(
+            ("model.norm.weight", "final_norm.weight", "embedding_norm.weight", "ln_f.weight", "mixer.hc_norm.weight")
+        ):
             weight.normal_(-1 if offset_norms else 0, 1.3)
 
 
@@ -211,12 +225,21 @@ def convert(folder, output, name):
     import conversion
     import gguf
 
-    converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    converter = conversion.get_model_class(architecture.replace("Qwen4Moe", "Qwen4Exp"))  # it knows only that name
+    converter.no_mtp = name == "qwen4moe"  # it would insist on a whole head
     writer = getattr(converter, "Ministral3Model", converter)  # mistral3's converter hands its work to this class
     writer.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     writer.set_vocab = writer._set_vocab_gpt2
     kind = gguf.LlamaFileType.MOSTLY_F16 if name in FLOAT16 else gguf.LlamaFileType.MOSTLY_BF16
-    converter(folder, kind, output, model_name=name, fuse_gate_up_exps=name in FUSED_GGUF).write()
+    write(converter(folder, kind, output, model_name=name, fuse_gate_up_exps=name in FUSED_GGUF))
+
+
+def write(converting):
+    """transformers renames Qwen4's attention layers, and the converter would then make them dense."""
+    if types := converting.hparams.get("layer_types"):
+        converting.hparams["layer_types"] = [each.replace("indexed_attention", "full_attention") for each in types]
+    converting.write()
 
 
 def make_tiny(name):

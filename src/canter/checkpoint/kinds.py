@@ -15,6 +15,7 @@ from canter.checkpoint.safetensors_file import ADAPTER, adapter_refusal, read_fo
 from canter.checkpoint.source import GgufText, HubText
 from canter.errors import ModelError, UnsupportedError
 from canter.quant import Weight
+from canter.quant.integers import INTEGERS
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class HubCheckpoint:
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
         """The tensors whose names are `wanted`. The others may be of any format."""
         return read_folder(self.folder, wanted)
+
+    def integers(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
+        """As `weights`, for tensors of 64-bit integers."""
+        return read_folder(self.folder, wanted, INTEGERS)
 
     def generation(self) -> GenerationConfig:
         path = self.folder / "generation_config.json"

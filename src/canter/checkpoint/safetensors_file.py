@@ -1,6 +1,6 @@
 """Safetensors, sharded or not. The library's NumPy reader copies each tensor and has no bfloat16, so this maps them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from canter.checkpoint.files import (
@@ -14,11 +14,12 @@ from canter.checkpoint.files import (
 )
 from canter.checkpoint.metadata import Metadata
 from canter.errors import ModelError, UnsupportedError
-from canter.quant import FORMATS, Weight
+from canter.quant import FORMATS, Format, Weight
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
 MOST_OFFSET = 1 << 62
+FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
 
 
 def adapter_refusal(place: str | Path) -> UnsupportedError:
@@ -41,18 +42,20 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def read_folder(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Weight]:
+def read_folder(
+    folder: Path, wanted: Callable[[str], bool], formats: Mapping[str, Format] = FLOATS
+) -> dict[str, Weight]:
     names = weight_files(folder)
     if names == [WHOLE] and not (folder / WHOLE).exists():
         raise ModelError(f"{folder} has no {WHOLE}; Canter never loads pickles such as pytorch_model.bin")
-    found = [weight for name in names for weight in _read_file(folder / name, wanted)]
+    found = [weight for name in names for weight in _read_file(folder / name, wanted, formats)]
     weights = {weight.name: weight for weight in found}
     if len(weights) != len(found):
         raise ModelError(f"two shards in {folder} hold a tensor of the same name")
     return weights
 
 
-def _read_file(path: Path, wanted: Callable[[str], bool]) -> list[Weight]:
+def _read_file(path: Path, wanted: Callable[[str], bool], formats: Mapping[str, Format]) -> list[Weight]:
     with contents(path) as data:
         size, start = len(data), 8 + int.from_bytes(data[:8], "little")
         if size > 8 and (data[8:9] != b"{" or start > MOST_JSON_BYTES):
@@ -68,7 +71,7 @@ def _read_file(path: Path, wanted: Callable[[str], bool]) -> list[Weight]:
             continue
         entry = Metadata(header.section(name), f"tensor {name[:256]} of {path}")
         entry.text("dtype")  # it has no default
-        format = FORMATS[entry.choice("dtype", "F32", "F16", "BF16")]
+        format = formats[entry.choice("dtype", *formats)]
         if len(axes := entry.each("shape")) > 4:
             raise ModelError(f"{entry.origin} has {len(axes)} axes")
         shape = tuple(axis.integer("shape") for axis in axes)

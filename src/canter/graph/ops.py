@@ -89,8 +89,20 @@ class Rope:
         return self.long_frequencies if self.short_length and length > self.short_length else self.frequencies
 
 
+class Paged(Op):
+    """An op that keeps float16 numbers for each token, in pages."""
+
+    rope: Rope | None
+    window: int | None
+
+    @property
+    def state_size(self) -> int:
+        """Numbers kept for each token."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(Paged):
     heads: int
     kv_heads: int
     head_size: int
@@ -104,7 +116,6 @@ class Attention(Op):
 
     @property
     def state_size(self) -> int:
-        """Numbers kept for each token."""
         return (1 if self.latent else 2) * self.kv_heads * self.head_size
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.graph.graph import Graph
+from canter.graph.ngrams import EmbedNgrams, Hashing
 from canter.graph.ops import (
     Attention,
     Convolution,
@@ -21,7 +22,10 @@ from canter.graph.ops import (
     Route,
     SharedAttention,
 )
+from canter.graph.sparse import ChooseBlocks, SparseAttention
+from canter.graph.streams import LEAST_MATCH, Match, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Function, Input, Tensor, Vector, Wanted, in_order
+from canter.quant.decode import decode
 
 Array: TypeAlias = NDArray[np.float32]
 
@@ -74,6 +78,13 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             return FUNCTIONS[function](*inputs)
         case Embed(table, by_position):
             return table.values()[np.arange(len(tokens)) if by_position else tokens]
+        case EmbedNgrams(table, hashing):
+            rows = _ngram_rows(hashing, *inputs).ravel()
+            return decode(table.format, table.read()[rows]).reshape(len(tokens), -1)
+        case Spread():
+            return (inputs[0][:, :, None] * inputs[1][:, None]).reshape(len(tokens), -1)
+        case Match():
+            return _match(tensor.width, *inputs)
         case Pick(columns):
             return np.hstack(inputs)[:, columns]
         case Route() as op:
@@ -87,6 +98,10 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             return _linear(op, *inputs)
         case Normalize() as op:
             return _normalize(op, *inputs)
+        case ChooseBlocks() as op:
+            return _choose_blocks(op, tensor.width, *inputs)
+        case SparseAttention() as op:
+            return _attention(op, inputs[0], kept(op, *inputs[1:3]), _in_blocks(op.block, inputs[3]))
         case SharedAttention(name=str(name)) as op:
             return _attention(op, inputs[0], named[name])
         case Attention() as op:
@@ -104,6 +119,19 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
 
 def _sigmoid(x: Array) -> Array:
     return np.exp(-np.logaddexp(0, -x), dtype=np.float32)
+
+
+def _ngram_rows(hashing: Hashing, latest: Array) -> NDArray[np.int64]:
+    tokens = latest[:, : len(hashing.multipliers)].astype(np.int64) - 1
+    earlier = tokens[:, 1:]
+    earlier[np.logical_or.accumulate((earlier < 0) | (earlier == hashing.end_token), axis=1)] = hashing.end_token
+    hashes = np.bitwise_xor.accumulate(tokens * hashing.multipliers, axis=1)
+    return np.asarray(hashes[:, hashing.length(np.arange(len(hashing.sizes))) - 1] % hashing.sizes + hashing.offsets)
+
+
+def _match(streams: int, queries: Array, keys: Array) -> Array:
+    products = (queries * keys).reshape(len(keys), streams, -1).sum(-1) * (keys.shape[1] / streams) ** -0.5
+    return np.asarray(np.sign(products) * np.sqrt(np.maximum(np.abs(products), LEAST_MATCH)))
 
 
 def _linear(op: Linear, x: Array) -> Array:
@@ -159,14 +187,33 @@ def kept(op: Attention, keys: Array, *values: Array) -> Array:
     return np.stack([_rotate(op.rope, _by_head(op, keys)), *(_by_head(op, each) for each in values)])
 
 
-def _attention(op: Attention, queries: Array, keys_and_values: Array) -> Array:
+def _choose_blocks(op: ChooseBlocks, count: int, queries: Array, keys: Array) -> Array:
+    length, blocks = len(keys), len(keys) // op.block
+    means = keys[: blocks * op.block].reshape(blocks, op.block, op.head_size).mean(1)
+    normed = means / np.sqrt(np.square(means).mean(-1, keepdims=True) + op.eps) * op.norm.values()
+    at_each_position = np.pad(normed.repeat(op.block, axis=0), ((0, length % op.block), (0, 0)))
+    turned = _rotate(op.rope, at_each_position[None])[0, : blocks * op.block : op.block]
+    products = _rotate(op.rope, queries.reshape(length, op.heads, -1).swapaxes(0, 1)) @ turned.T
+    whole = np.arange(blocks) < (np.arange(length)[:, None] + 1) // op.block
+    scores = np.pad(np.where(whole, np.maximum(products, 0).sum(0), -1), ((0, 0), (0, count)), constant_values=-1)
+    return np.sort(np.argsort(-scores, kind="stable")[:, :count]).astype(np.float32)
+
+
+def _in_blocks(block: int, chosen: Array) -> NDArray[np.bool_]:
+    """[query, key]: whether the key is in a chosen block, or in one that is unfinished."""
+    positions = np.arange(len(chosen))
+    unfinished = positions // block == (positions[:, None] + 1) // block
+    return np.asarray(unfinished | [np.isin(positions // block, own) for own in chosen])
+
+
+def _attention(op: Attention, queries: Array, keys_and_values: Array, seen: NDArray[np.bool_] | bool = True) -> Array:
     length = len(queries)
     keys, *values = keys_and_values.repeat(op.heads // op.kv_heads, axis=1)
     scores = _rotate(op.rope, _by_head(op, queries)) @ keys.swapaxes(1, 2) * op.scale
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
     age = np.arange(length)[:, None] - np.arange(length)
-    scores = np.where((age >= 0) & (age < (op.window or length)), scores, -np.inf)
+    scores = np.where((age >= 0) & (age < (op.window or length)) & seen, scores, -np.inf)
     if op.sinks:
         scores = np.dstack([scores, op.sinks.values()[:, None].repeat(length, axis=1)])
     mixed: Array = _softmax(scores)[..., :length] @ (keys[..., -op.latent :] if op.latent else values[0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from canter.errors import ModelError
 from canter.graph.batch import PAGE
 from canter.graph.graph import Graph
-from canter.graph.ops import Attention, Recurrent, SharedAttention
+from canter.graph.ops import Attention, Paged, Recurrent, SharedAttention
 from canter.graph.tensor import Tensor
 
 
@@ -51,7 +51,7 @@ class StateLayout:
         offsets, slot_bytes, short_length = {}, 0, None
         update_offsets, update_bytes = {}, 0
         for tensor in (tensor for graph in graphs for tensor in graph.tensors):
-            if isinstance(op := tensor.op, Attention) and not isinstance(op, SharedAttention):
+            if isinstance(op := tensor.op, Paged) and not isinstance(op, SharedAttention):
                 offsets[tensor] = pages.get(op.window, 0)
                 pages[op.window] = offsets[tensor] + 2 * PAGE * op.state_size
                 short_length = short_length or (op.rope.short_length if op.rope else None)

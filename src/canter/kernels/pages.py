@@ -24,6 +24,7 @@ class Heads:
     latent: int | None
     page_bytes: int
     table: int  # which of a sequence's page tables the layer uses
+    whole_keys: bool = False  # keys are [place, element] too, so that a few can be read without the rest of their page
 
     @property
     def group(self) -> int:
@@ -38,6 +39,9 @@ class Heads:
             (1 if self.latent else 2) * PAGE * self.size
         )
 
+    def key_index(self, place: Value, element: Index) -> Value:
+        return place * self.size + element if self.whole_keys else element * PAGE + place
+
     def values_at(self, layer: Ptr[u8], page: Value, head: Index) -> Ptr[f16]:
         return self.keys_at(layer, page, head) + PAGE * self.size
 
@@ -48,14 +52,18 @@ class Heads:
 
 @kernel
 def rope_angles(
-    count: Ptr[i64], rows: Table[Row], frequencies: Ptr[f32], angles: Ptr[f32], *, half: int, magnitude: float
-) -> None:
-    """Each row's cosines and then its sines, once a step for all the layers. The long frequencies follow the short."""
+    count: Ptr[i64], rows: Table[Row], frequencies: Ptr[f32], angles: Ptr[f32],
+    *, half: int, magnitude: float, lag: int = 0,
+) -> None:  # fmt: skip
+    """Each row's cosines and then its sines, once a step for all the layers. The long frequencies follow the short.
+
+    They are those of the position that is `lag` before the row's.
+    """
     lanes = vector_lanes(math.gcd(half, 8))
     for row in parallel(count[0], threads_for(half)):
         for index in team_loop(0, half, lanes):
             turns = frequencies.load(rows[row].long * half + index, lanes).to(f64) * (
-                rows[row].position.to(f64) / math.tau
+                (rows[row].position - lag).to(f64) / math.tau
             )
             for part, value in enumerate(cosine_and_sine(turns)):
                 angles.store((2 * row + part) * half + index, value * magnitude)
@@ -76,13 +84,13 @@ def store_keys(
         head, row = item // count[0], item % count[0]
         page, place = heads.pages_of(tables, rows[row])[rows[row].place // PAGE], rows[row].place % PAGE
         key, value = scratch(f32, size), values[row] + head * size
-        _turn(keys[row] + head * size, key, angles + 2 * row * half, size, half, 1.0)
+        turn(keys[row] + head * size, key, angles + 2 * row * half, size, half, 1.0)
         for index in team_loop(0, size, lanes):
-            halves = _finite_halves(key.load(index, lanes))
+            halves = finite_halves(key.load(index, lanes))
             for lane in range(lanes):
-                heads.keys_at(layer, page, head)[(index + lane) * PAGE + place] = halves[lane]
+                heads.keys_at(layer, page, head)[heads.key_index(place, index + lane)] = halves[lane]
             if not heads.latent:
-                heads.values_at(layer, page, head).store(place * size + index, _finite_halves(value.load(index, lanes)))
+                heads.values_at(layer, page, head).store(place * size + index, finite_halves(value.load(index, lanes)))
         _turn_group(item, count[0], queries, turned_queries, angles, heads, half, scale)
 
 
@@ -104,10 +112,10 @@ def _turn_group(
     head, row, size = item // rows, item % rows, heads.size
     for member in warps(heads.group):
         query = queries[row] + (head * heads.group + member) * size
-        _turn(query, result + (item * heads.group + member) * size, angles + 2 * row * half, size, half, scale)
+        turn(query, result + (item * heads.group + member) * size, angles + 2 * row * half, size, half, scale)
 
 
-def _turn(source: Ptr[f32], result: Ptr[f32], angles: Ptr[f32], size: int, half: int, factor: float) -> None:
+def turn(source: Ptr[f32], result: Ptr[f32], angles: Ptr[f32], size: int, half: int, factor: float) -> None:
     lanes = vector_lanes(math.gcd(size, half, 16))
     for index in team_loop(0, half, lanes):
         cosine, sine = angles.load(index, lanes), angles.load(half + index, lanes)
@@ -118,7 +126,7 @@ def _turn(source: Ptr[f32], result: Ptr[f32], angles: Ptr[f32], size: int, half:
         result.store(index, source.load(index, lanes) * factor)
 
 
-def _finite_halves(x: Value) -> Value:
+def finite_halves(x: Value) -> Value:
     """A hidden value has a weight of zero, and zero times infinity would not be."""
     return minimum(LARGEST_HALF, maximum(-LARGEST_HALF, x)).to(f16)
 
@@ -137,6 +145,6 @@ def move_keys(
                 heads.values_at(layer, page, head) for page in (move.source_page, move.target_page)
             )
             for element in team_loop(heads.size):
-                new_keys[element * PAGE + move.target] = old_keys[element * PAGE + move.source]
+                new_keys[heads.key_index(move.target, element)] = old_keys[heads.key_index(move.source, element)]
                 if not heads.latent:
                     new_values[move.target * heads.size + element] = old_values[move.source * heads.size + element]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from canter.graph.ops import attention, convolve, embed, linear, normalize, repeat, sigmoid, tanh, wanted
+from canter.graph.sparse import sparse
 from canter.graph.tensor import Tensor, Vector
 from canter.models.config import Config, Layer
 from canter.models.scope import Scope
@@ -52,7 +53,9 @@ def self_attention(
     qk_norm: Norm | None = None,
     gated: bool = False,
     query_scale: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
+    """Given the `chosen` blocks, it is sparse."""
     queries = project(x, weights, "attn_q", config.heads * config.head_size)
     keys = project(x, weights, "attn_k", config.kv_heads * config.head_size)
     values = project(x, weights, "attn_v", config.kv_heads * config.head_size)
@@ -69,6 +72,8 @@ def self_attention(
         window=layer.window if layer.window and layer.window < config.context else None,
         softcap=config.attention_softcap,
     )
+    if chosen:
+        mixed = sparse(mixed, chosen)
     if gated:
         mixed *= attention_gate(x, weights, config)
     return project(mixed, weights, "attn_output", config.width)

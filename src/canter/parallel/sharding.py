@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from canter.errors import UnsupportedError
 from canter.graph.graph import Graph
+from canter.graph.ngrams import EmbedNgrams
 from canter.graph.ops import (
     Attention,
     Convolution,
@@ -30,6 +31,8 @@ from canter.graph.ops import (
     Pick,
     Route,
 )
+from canter.graph.sparse import ChooseBlocks, SparseAttention
+from canter.graph.streams import Match, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Tensor, Vector, Wanted
 from canter.kernels.panels import STRIP
 from canter.parallel.ops import EmbedShare, FromOwner, Gather
@@ -40,6 +43,7 @@ Runs: TypeAlias = tuple[range, ...]  # of columns, one for each rank; of each ch
 
 _COLUMN_BY_COLUMN = Elementwise | Wanted | Convolution | GatedRecurrence
 _CHEAP = Constant | Vector | Elementwise | Wanted | Columns | Pick | Normalize  # better repeated than gathered
+_REPEATED = Route | ChooseBlocks | EmbedNgrams | Spread | Match  # every rank makes all of these, from whole inputs
 
 
 class Grain(NamedTuple):
@@ -89,12 +93,14 @@ class _Sharder:
             elif _needs_all(tensor):
                 for used in tensor.inputs:
                     self.whole(used)
-            if isinstance(op, Route) or self._is_at_hand(tensor):
+            if isinstance(op, EmbedNgrams):
+                self.formats[op.table] = formats[op.table]
+            if isinstance(op, _REPEATED) or self._is_at_hand(tensor):
                 self.whole(tensor)
 
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor not in self._wholes:
-            if isinstance(tensor.op, Route) or self._is_at_hand(tensor):
+            if isinstance(tensor.op, _REPEATED) or self._is_at_hand(tensor):
                 self._wholes[tensor] = replace(tensor, inputs=tuple(self._wholes[used] for used in tensor.inputs))
             else:
                 parts = _parts(tensor)
@@ -178,6 +184,8 @@ class _Sharder:
                 return Tensor(op, (alike(inputs[0]),), width)
             case Mix() if _parts(inputs[0]) == inputs[1].width // 2:
                 return Tensor(op, (self._run(inputs[0], runs), self.whole(inputs[1])), width)
+            case SparseAttention():
+                return Tensor(_heads(op, own, tensor.width), (*map(alike, inputs[:3]), self.whole(inputs[3])), width)
             case Attention():
                 return Tensor(_heads(op, own, tensor.width), tuple(map(alike, inputs)), width)
             case LinearAttention(key_heads, key_size, size):
@@ -216,7 +224,7 @@ def _needs_all(tensor: Tensor) -> bool:
             return blocks == 1 or len(tensor.inputs) == 2
         case Normalize(group=group):
             return group == tensor.width
-    return isinstance(tensor.op, Route)
+    return isinstance(tensor.op, _REPEATED)
 
 
 def _parts(tensor: Tensor) -> int:

@@ -35,13 +35,8 @@ class AttentionLayers:
     def launches(
         self, tensor: Tensor, op: Attention, inputs: list[int], epilogue: Epilogue, buffers: list[int], narrow: bool
     ) -> Iterator[Launch]:
-        offset = self._state.layout.offsets[self._state.layout.keeper(tensor)]
         heads, step = self._state.heads(op), self._step(narrow)
-        paging = [*step, self._batch.tables, self._state.addresses[heads.table] + offset]
-        queries = self._buffer(("queries", op.heads, op.head_size), 4 * self._batch.max_rows * op.heads * op.head_size)
-        results = self._buffer(
-            ("results", op.heads, op.head_size), 4 * MAX_PARTIALS * op.heads * (op.head_size + TRAILER)
-        )
+        paging, queries, results = self._paging(tensor, heads, step), self._queries(heads), self._results(heads)
         work_count, work, partials = self._plan(step, heads, op.window)
         half, angles = len(op.rope.frequencies) if op.rope else 0, self._angles(step, op.rope)
         if isinstance(op, SharedAttention):
@@ -54,11 +49,30 @@ class AttentionLayers:
             attention.attend(tiling=self._kernels.tiling, heads=heads, window=op.window, softcap=op.softcap),
             [work_count, work, *paging, queries, results],
         )
-        sinks = self._store.vector(op.sinks.values()) if op.sinks else 0
-        yield Launch(
-            self._kernels.finish_attention(heads=heads, has_sinks=bool(op.sinks), epilogue=epilogue),
-            [step.size, partials, results, sinks, *buffers],
+        yield self._finishing(op, epilogue, [step.size, partials, results], buffers)
+
+    def _finishing(self, op: Attention, epilogue: Epilogue, partial_results: list[int], buffers: list[int]) -> Launch:
+        kernel = self._kernels.finish_attention(
+            heads=self._state.heads(op), has_sinks=bool(op.sinks), epilogue=epilogue
         )
+        return Launch(kernel, [*partial_results, self._store.vector(op.sinks.values()) if op.sinks else 0, *buffers])
+
+    def _paging(self, tensor: Tensor, heads: Heads, step: _Step) -> list[int]:
+        """The arguments by which a kernel finds a layer's keys."""
+        offset = self._state.layout.offsets[self._state.layout.keeper(tensor)]
+        return [*step, self._batch.tables, self._state.addresses[heads.table] + offset]
+
+    def _queries(self, heads: Heads) -> int:
+        size = 4 * self._batch.max_rows * heads.queries * heads.size
+        return self._buffer(("queries", heads.queries, heads.size), size)
+
+    def _results(self, heads: Heads) -> int:
+        size = 4 * MAX_PARTIALS * heads.queries * (heads.size + TRAILER)
+        return self._buffer(("results", heads.queries, heads.size), size)
+
+    def _enough(self, heads: Heads) -> int:
+        """So many tiles give each worker several items."""
+        return -(-8 * self._device.workers // heads.keys)
 
     def _step(self, narrow: bool) -> _Step:
         batch = self._batch
@@ -75,20 +89,20 @@ class AttentionLayers:
             self.preparations += [fill(self._shared[key].address)] if fill else []
         return self._shared[key].address
 
-    def _angles(self, step: _Step, rope: Rope | None) -> int:
+    def _angles(self, step: _Step, rope: Rope | None, lag: int = 0) -> int:
         if rope is None:
             return 0
-        kernel = pages.rope_angles(half=len(rope.frequencies), magnitude=rope.magnitude)
+        kernel = pages.rope_angles(half=len(rope.frequencies), magnitude=rope.magnitude, lag=lag)
         size = 8 * self._batch.max_rows * len(rope.frequencies)
         both = rope.frequencies + (rope.long_frequencies or rope.frequencies)
-        return self._buffer((step, rope), size, lambda at: Launch(kernel, [*step, self._store.vector(both), at]))
+        return self._buffer((step, rope, lag), size, lambda at: Launch(kernel, [*step, self._store.vector(both), at]))
 
     def _plan(self, step: _Step, heads: Heads, window: int | None) -> list[int]:
         """The addresses of the count of pieces of work, of the pieces, and of each row's partial results."""
         most, max_rows = self._kernels.tiling.rows(heads), self._batch.max_rows
         kernel = attention.plan_attention(most=most, window=window, max_rows=max_rows)
         work_end = 64 + 8 * len(Work._fields) * MAX_PARTIALS
-        enough = -(-8 * self._device.workers // heads.keys)  # tiles that give each worker several items
+        enough = self._enough(heads)
 
         def parts(start: int) -> list[int]:
             return [start, start + 64, start + work_end]

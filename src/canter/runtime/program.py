@@ -10,6 +10,7 @@ from canter.devices.device import Launch
 from canter.errors import ModelError
 from canter.graph.batch import MAX_ROWS
 from canter.graph.graph import Graph
+from canter.graph.ngrams import EmbedNgrams
 from canter.graph.ops import (
     Attention,
     Convolution,
@@ -22,16 +23,18 @@ from canter.graph.ops import (
     Pick,
     Route,
 )
+from canter.graph.sparse import ChooseBlocks, SparseAttention
+from canter.graph.streams import Match, Spread
 from canter.graph.tensor import Constant, Elementwise, Input, Tensor, Vector, Wanted
-from canter.kernels import experts, matrices, recurrent, rowwise, tables
+from canter.kernels import experts, matrices, ngrams, recurrent, rowwise, streams, tables
 from canter.kernels.activations import Activations
 from canter.kernels.by_device import kernels_for
 from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, Write
-from canter.runtime.attention import AttentionLayers
 from canter.runtime.batch import Batch
 from canter.runtime.buffers import Buffers, Place
 from canter.runtime.fusion import Stage
 from canter.runtime.plan import Plan
+from canter.runtime.sparse import SparseLayers
 from canter.runtime.state import State
 from canter.runtime.store import WeightStore
 
@@ -49,7 +52,7 @@ class Program:
         self._tables, self.files = plan.tables, store.files
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
         self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
-        self._attention = AttentionLayers(state, self.batch, store)
+        self._attention = SparseLayers(state, self.batch, store)
         self._groups: dict[Tensor, list[int]] = {}
         launches = [replace(launch, narrow=stage.narrow) for stage in plan.stages for launch in self._launches(stage)]
         self.launches = [*state.launches, *self._attention.preparations, *launches]
@@ -69,6 +72,19 @@ class Program:
             case Normalize():
                 kernel = rowwise.normalize(eps=op.eps, group=op.group, centred=op.centred, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
+            case EmbedNgrams():
+                kernel = ngrams.embed_ngrams(hashing=op.hashing, format=op.table.format, epilogue=epilogue)
+                yield Launch(kernel, [count, self._store.table(op.table), *self._floats(head), *buffers])
+            case Spread():
+                kernel = streams.spread(width=head.inputs[1].width, epilogue=epilogue)
+                yield Launch(kernel, [count, *self._floats(head), *buffers])
+            case Match():
+                kernel = streams.match(width=head.inputs[0].width // head.width, epilogue=epilogue)
+                yield Launch(kernel, [count, *self._floats(head), *buffers])
+            case ChooseBlocks():
+                yield from self._attention.choosing(head, op, self._floats(head), epilogue, buffers, self.context)
+            case SparseAttention():
+                yield from self._attention.attending(head, op, self._floats(head), epilogue, buffers)
             case Attention():
                 yield from self._attention.launches(head, op, self._floats(head), epilogue, buffers, stage.narrow)
             case Convolution():

@@ -8,7 +8,8 @@ import numpy as np
 
 from canter.devices.device import Launch
 from canter.graph.batch import MAX_ROWS, Move
-from canter.graph.ops import Attention
+from canter.graph.ops import Attention, Paged
+from canter.graph.sparse import ChooseBlocks, SparseAttention
 from canter.graph.state import StateLayout
 from canter.kernels.pages import Heads, move_keys
 from canter.runtime.store import WeightStore
@@ -34,7 +35,7 @@ class State:
         self._move_words = [moves.bytes.view(np.int64) for moves in self._moves]
         layers = defaultdict(list)
         for tensor, offset in layout.offsets.items():
-            if isinstance(tensor.op, Attention):
+            if isinstance(tensor.op, Paged):
                 layers[self.heads(tensor.op)].append(offset)
         self.launches = []
         for heads, offsets in layers.items():
@@ -42,9 +43,13 @@ class State:
             arguments = [moves, moves + 8, pool, store.vector(offsets, np.int64), len(offsets)]
             self.launches.append(Launch(move_keys(heads=heads), arguments))
 
-    def heads(self, op: Attention) -> Heads:
+    def heads(self, op: Paged) -> Heads:
         table = self.layout.windows.index(op.window)
-        return Heads(op.heads, op.kv_heads, op.head_size, op.latent, self.layout.page_bytes[table], table)
+        pages = self.layout.page_bytes[table], table
+        if isinstance(op, ChooseBlocks):  # one head of keys, with no values of its own
+            return Heads(op.heads, 1, op.head_size, op.head_size, *pages, whole_keys=True)
+        assert isinstance(op, Attention)
+        return Heads(op.heads, op.kv_heads, op.head_size, op.latent, *pages, isinstance(op, SparseAttention))
 
     def move(self, moves: Sequence[Sequence[Move]]) -> None:
         """For each window, the accepted guesses that are not yet where their positions belong."""
