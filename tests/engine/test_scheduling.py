@@ -252,7 +252,7 @@ def test_a_command_that_raises_fails_its_caller_and_the_engine_goes_on(monkeypat
             patch.setattr("canter.engine.engine.Recorder", None)
             with pytest.raises(TypeError), engine.recording():
                 pass
-            patch.setattr("canter.engine.scheduler.Group", None)
+            patch.setattr("canter.engine.scheduler.SequenceGroup", None)
             assert isinstance(run(engine, job([1]))[0].ending, TypeError)
         assert run(engine, job([1]))[0].ending == "length"
 

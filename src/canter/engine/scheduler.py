@@ -20,7 +20,7 @@ MOST_OVERTAKINGS = 32  # of a sequence that waits for memory, after which no lat
 
 
 @dataclass(eq=False)
-class Group:
+class SequenceGroup:
     name: Hashable
     running: list[Sequence] = field(default_factory=list)
     waiting: deque[Sequence] = field(default_factory=deque)
@@ -29,8 +29,8 @@ class Group:
 class Scheduler:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self.groups: dict[Hashable, Group] = {}
-        self.group_of: dict[Sequence, Group] = {}
+        self.groups: dict[Hashable, SequenceGroup] = {}
+        self.group_of: dict[Sequence, SequenceGroup] = {}
         self.running: list[Sequence] = []
         self.waiting = self.preemptions = 0
         self._overtakings: dict[Sequence, int] = {}  # of those that have had to wait for memory
@@ -39,7 +39,7 @@ class Scheduler:
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             name = sequence.job.group or sequences[0].arrival
-            group = self.group_of[sequence] = self.groups.setdefault(name, Group(name))
+            group = self.group_of[sequence] = self.groups.setdefault(name, SequenceGroup(name))
             group.waiting.append(sequence)
             self.waiting += 1
 
@@ -115,7 +115,7 @@ class Scheduler:
     def _take_turns(self, answers: Iterable[Sequence]) -> list[Sequence]:
         """Each group's first, then each one's second, and so on. Who is first goes round from step to step."""
         self._turn += 1
-        by_group: dict[Group, deque[Sequence]] = {}
+        by_group: dict[SequenceGroup, deque[Sequence]] = {}
         for sequence in answers:
             by_group.setdefault(self.group_of[sequence], deque()).append(sequence)
         queues = deque(by_group.values())
@@ -133,7 +133,7 @@ class Scheduler:
     def _deal_rows(self, prompts: dict[Sequence, int], answers: int) -> dict[Sequence, int]:
         """The oldest prompt gets a quarter, so it cannot starve. The rest goes to the group with least to read."""
         rows = min(MAX_ROWS - answers, max(ROWS_BESIDE_ANSWERS, 4 * answers)) if answers else MAX_ROWS
-        unread: Counter[Group] = Counter()
+        unread: Counter[SequenceGroup] = Counter()
         for sequence, pending in prompts.items():
             unread[self.group_of[sequence]] += pending
         oldest = next(iter(prompts))
@@ -148,7 +148,7 @@ class Scheduler:
     def _ranking(self, candidates: Iterable[Sequence] = ()) -> Callable[[Sequence], tuple[bool, int]]:
         """Who has the better claim to memory: those within their group's equal share of it, and then the oldest."""
         share = self._cache.account.ceiling() / len(self.groups)
-        claimed: Counter[Group] = Counter()
+        claimed: Counter[SequenceGroup] = Counter()
         ranks = {}
         for sequence in sorted([*self.running, *candidates], key=lambda each: each.arrival):
             group = self.group_of[sequence]
@@ -158,7 +158,11 @@ class Scheduler:
         return ranks.__getitem__
 
     def _start(
-        self, sequence: Sequence, group: Group, reading: list[Sequence], rank: Callable[[Sequence], tuple[bool, int]]
+        self,
+        sequence: Sequence,
+        group: SequenceGroup,
+        reading: list[Sequence],
+        rank: Callable[[Sequence], tuple[bool, int]],
     ) -> bool:
         """If the memory is there, or can be had from sequences of lower rank."""
         sequence.lease = self._cache.open(sequence.tokens, sequence.skippable, sequence.salt)
@@ -195,7 +199,7 @@ class Scheduler:
         self.set_aside(sequence)
         self.preemptions += 1
 
-    def _stop(self, sequence: Sequence, group: Group) -> None:
+    def _stop(self, sequence: Sequence, group: SequenceGroup) -> None:
         assert sequence.lease
         self._cache.close(sequence.lease)
         sequence.lease = None
@@ -203,7 +207,7 @@ class Scheduler:
         self.running.remove(sequence)
 
 
-def _next_in(group: Group) -> Iterable[Sequence]:
+def _next_in(group: SequenceGroup) -> Iterable[Sequence]:
     return islice(group.waiting, MAX_ANSWERS - len(group.running))
 
 

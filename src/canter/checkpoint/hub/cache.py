@@ -9,7 +9,7 @@ from canter.checkpoint.hub.names import TEMPLATE, TOKENIZERS, matching_ggufs
 from canter.checkpoint.safetensors_file import ADAPTER, weight_files
 
 
-class Cache:
+class CachedRepository:
     """One repository's part of it. A snapshot is a folder, named after a commit, of the files fetched from that."""
 
     def __init__(self, repository: str) -> None:

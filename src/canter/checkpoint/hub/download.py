@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.checkpoint.gguf_file import GgufFile, parse_start, part_names
-from canter.checkpoint.hub.cache import Cache
+from canter.checkpoint.hub.cache import CachedRepository
 from canter.checkpoint.hub.failures import explained
 from canter.checkpoint.hub.names import TEMPLATE, TEXT_FILES, TOKENIZERS, choose_gguf, matching_ggufs
 from canter.checkpoint.safetensors_file import ADAPTER, INDEX, WHOLE, adapter_refusal, weight_files
@@ -20,7 +20,7 @@ FIRST_HEADER_BYTES = 1 << 16
 
 def fetch(repository: str, tag: str | None, check: Check | None, progress: bool) -> Path:
     """The cached folder, or the GGUF that `tag` picks. With no `check`, a folder need hold only its text files."""
-    cache = Cache(repository)
+    cache = CachedRepository(repository)
     path = cache.find(tag, weights=check is not None)
     if path is None:
         with explained(repository):
@@ -75,7 +75,7 @@ class _Revision:
         return bytes(data[start - skipped : stop - skipped])
 
 
-def _download(revision: _Revision, tag: str | None, check: Check | None, cache: Cache) -> Path:
+def _download(revision: _Revision, tag: str | None, check: Check | None, cache: CachedRepository) -> Path:
     has_safetensors = bool(revision.files & {WHOLE, INDEX})
     if tag is not None or (matching_ggufs(revision.files, None) and not has_safetensors):
         names = part_names(choose_gguf(revision.repository, revision.files, tag))
@@ -89,7 +89,7 @@ def _download(revision: _Revision, tag: str | None, check: Check | None, cache: 
     return path
 
 
-def _download_folder(revision: _Revision, check: Check | None, cache: Cache) -> Path:
+def _download_folder(revision: _Revision, check: Check | None, cache: CachedRepository) -> Path:
     repository, files = revision.repository, revision.files
     if check and ADAPTER in files:
         raise adapter_refusal(repository)
@@ -108,7 +108,7 @@ def _download_folder(revision: _Revision, check: Check | None, cache: Cache) -> 
     return folder
 
 
-def _add_text_files(revision: _Revision, snapshot: Path, cache: Cache) -> None:
+def _add_text_files(revision: _Revision, snapshot: Path, cache: CachedRepository) -> None:
     revision.get(name for name in TEXT_FILES if name in revision.files and not (snapshot / name).exists())
     if TEMPLATE not in revision.files:
         cache.note_absent(snapshot, TEMPLATE)

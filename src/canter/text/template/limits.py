@@ -38,7 +38,7 @@ def measure(value: Any, limit: float = float("inf")) -> int:
     return size
 
 
-class Budget:
+class RenderBudget:
     """Every value that a template makes is charged here, and the few that can dwarf their inputs are foreseen."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:

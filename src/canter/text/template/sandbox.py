@@ -1,7 +1,7 @@
 """Runs a template from an untrusted model file, with the names and filters that transformers gives it.
 
 Jinja's sandbox keeps a template from Python's internals. To bound time and memory as well, each expression that makes
-a value is rewritten to charge a `Budget`, and only filters and methods whose cost is known are offered.
+a value is rewritten to charge a `RenderBudget`, and only filters and methods whose cost is known are offered.
 """
 
 import json
@@ -20,7 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from canter.errors import ModelError
-from canter.text.template.limits import Budget, Refusal, call_cost, measure, operator_cost
+from canter.text.template.limits import Refusal, RenderBudget, call_cost, measure, operator_cost
 
 MAX_TEMPLATE = 1 << 17  # characters
 _BUDGET = "the budget"  # no template can spell this name
@@ -50,7 +50,7 @@ class SandboxedTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render({**variables, _BUDGET: Budget(variables)})
+            return self._template.render({**variables, _BUDGET: RenderBudget(variables)})
         except ModelError:
             raise
         except (SecurityError, RecursionError, OverflowError) as error:
