@@ -3,7 +3,7 @@
 import threading
 
 from canter.api.llm import LLM
-from canter.api.planner import Planner
+from canter.api.preprocessor import Preprocessor
 from canter.checkpoint import GenerationConfig
 from canter.decoding.job import Token, Usage
 from canter.decoding.limits import Limits
@@ -85,7 +85,7 @@ def scripted(*steps, template=CHATML, paced=False, defaults=None, tokenizer=None
     steps = [tokenizer.encode(step) if isinstance(step, str) else step for step in steps]
     engine = ScriptedEngine(steps, len(tokenizer), paced)
     template = template and ChatTemplate(template, tokenizer)
-    return LLM(engine, Planner(engine.limits, tokenizer, template, defaults or GenerationConfig()), None)
+    return LLM(engine, Preprocessor(engine.limits, tokenizer, template, defaults or GenerationConfig()), None)
 
 
 def one_by_one(text):

@@ -9,7 +9,6 @@ import pytest
 import canter
 from canter.api.options import Options
 from canter.api.protocol import Completion, Request
-from canter.api.running import results
 from tests.tiny import CONTEXT, GGUFS, MODELS, TOKENS, VOCABULARY, expected_logits, log_softmax, mean_kl
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -46,7 +45,7 @@ def test_logprobs_are_the_models_own(tiny):
 
 
 def test_a_prompt_is_scored_without_generating(tiny):
-    [chunk] = tiny.prepare(Request(Completion(TOKENS, score_prompt=True), Options(max_tokens=0))).blocking_chunks()
+    [chunk] = tiny.blocking_chunks(tiny.prepare(Request(Completion(TOKENS, score_prompt=True), Options(max_tokens=0))))
     expected = log_softmax(tiny.logits(TOKENS))[range(len(TOKENS) - 1), TOKENS[1:]]
     np.testing.assert_allclose([token.logprob for token in chunk.prompt_tokens[1:]], expected, atol=1e-5)
     assert (chunk.prompt_tokens[0].logprob, chunk.text, chunk.finish_reason) == (None, "", "length")
@@ -65,10 +64,10 @@ def test_an_answer_that_fills_the_context_ends_with_length(tiny):
 
 
 def test_samples_differ_and_repeat(tiny):
-    plan = tiny.prepare(
+    prepared = tiny.prepare(
         Request(Completion(TOKENS), Options(max_tokens=16, temperature=2, seed=1, ignore_eos=True), n=4)
     )
-    first, again = ([tuple(result.tokens) for result in results([plan])] for _ in range(2))
+    first, again = ([tuple(result.tokens) for result in tiny.results([prepared])] for _ in range(2))
     assert first == again and len(set(first)) == 4
 
 

@@ -10,7 +10,7 @@ def test_it_is_handed_over_as_it_grows():
     llm = scripted(*one_by_one(TEXT), paced=True)
     llm.engine.allow(300)
     with llm:
-        first = next(llm.prepare(Request(Completion("Hi"))).blocking_chunks(stream=False))
+        first = next(llm.blocking_chunks(llm.prepare(Request(Completion("Hi"))), stream=False))
     assert len(first.tokens) == 256 and TEXT.startswith(first.text) and first.finish_reason is None
 
 

@@ -8,7 +8,6 @@ import pytest
 import canter
 from canter.api.options import Options
 from canter.api.protocol import Completion, Request
-from canter.api.running import results
 from canter.checkpoint import GenerationConfig
 from tests.api.scripted import HI, scripted
 from tests.api.toys import TOOLS, tool
@@ -45,7 +44,7 @@ def test_an_unset_seed_is_random():
 
 def test_samples_get_distinct_seeds_and_the_first_keeps_its_own():
     llm = scripted("a")
-    results([llm.prepare(Request(Completion("Hi"), Options(seed=seed), n=4)) for seed in (1, 2, 1)])
+    llm.results([llm.prepare(Request(Completion("Hi"), Options(seed=seed), n=4)) for seed in (1, 2, 1)])
     seeds = [job.seed for job in llm.engine.jobs]
     assert len(set(seeds)) == 8 and seeds[:4] == seeds[8:] and (seeds[0], seeds[4]) == (1, 2)
 

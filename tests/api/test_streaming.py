@@ -69,7 +69,7 @@ def test_a_paced_reader_rests_between_chunks_but_not_past_the_end(monkeypatch):
     llm = scripted("a", "b", "c", "d", paced=True)
 
     async def main():
-        chunks = llm.prepare(Request(Completion("Hi"))).chunks(paced=True)
+        chunks = llm.chunks(llm.prepare(Request(Completion("Hi"))), paced=True)
         llm.engine.allow()
         assert (await anext(chunks)).text == "a"
         rest = asyncio.ensure_future(anext(chunks))
@@ -84,8 +84,9 @@ def test_a_paced_reader_rests_between_chunks_but_not_past_the_end(monkeypatch):
 
 def test_samples_have_their_own_indices_and_are_one_chunk_each_unless_streamed():
     async def collect():
-        plan = scripted("a", "b").prepare(Request(Completion("Hi"), Options(), n=3))
-        return sorted([(chunk.index, chunk.text) async for chunk in plan.chunks(stream=False)])
+        llm = scripted("a", "b")
+        prepared = llm.prepare(Request(Completion("Hi"), Options(), n=3))
+        return sorted([(chunk.index, chunk.text) async for chunk in llm.chunks(prepared, stream=False)])
 
     assert asyncio.run(collect()) == [(0, "ab"), (1, "ab"), (2, "ab")]
 

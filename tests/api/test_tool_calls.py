@@ -8,7 +8,7 @@ import pytest
 
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, AnswerParser, ToolUse
-from canter.text.pieces import Pieces
+from canter.text.spellings import Spellings
 from canter.text.tools.function import Function
 from tests.api.scripted import HI, scripted
 from tests.api.toys import CALLS, FUNCTIONS, TOOLS, WRITTEN, joined_calls, spell_call, tool, toy_tokenizer
@@ -20,7 +20,7 @@ STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
 def parsed(pieces, answer_format, cut=False):
-    parser = AnswerParser(Pieces(toy_tokenizer()), answer_format)
+    parser = AnswerParser(Spellings(toy_tokenizer()), answer_format)
     for piece in pieces:
         parser.feed(piece)
     parser.end(cut=cut)

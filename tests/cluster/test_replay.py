@@ -5,6 +5,7 @@ import pickle
 import random
 import threading
 from contextlib import aclosing, closing, contextmanager
+from copy import copy
 from dataclasses import replace
 from itertools import pairwise
 
@@ -59,13 +60,13 @@ def quick(monkeypatch):
 @contextmanager
 def cluster_of(*fakes):
     with closing(Fleet(fakes)) as made:
-        yield Cluster(fakes[0].llm.planner, made)
+        yield Cluster(copy(fakes[0].llm.preprocessor), made)
 
 
 def answers(cluster, given=None, n=1, stream=True, **options):
     async def collect():
-        plan = cluster.prepare(Request(given or Completion("Hi"), Options(**options), n))
-        return [chunk async for chunk in plan.chunks(stream=stream)]
+        prepared = cluster.prepare(Request(given or Completion("Hi"), Options(**options), n))
+        return [chunk async for chunk in cluster.chunks(prepared, stream=stream)]
 
     chunks = asyncio.run(asyncio.wait_for(collect(), 60))
     assert sum(chunk.finish_reason is not None for chunk in chunks) == n
@@ -108,7 +109,7 @@ def test_a_replica_with_another_model_cannot_continue_an_answer():
 
 def test_leaving_cancels_the_job_and_the_load_is_the_sum():
     async def leave(cluster):
-        async with aclosing(cluster.prepare(Request(Completion("Hi"))).chunks()) as chunks:
+        async with aclosing(cluster.chunks(cluster.prepare(Request(Completion("Hi"))))) as chunks:
             await anext(chunks)
             assert (cluster.load().running, cluster.load().bytes_budget) == (1, 200)
 
@@ -181,25 +182,25 @@ def test_runs_that_are_cut_anywhere_join_into_one_answer(seed):
 
 def test_grammars_that_a_replica_is_compiling_hold_up_no_plain_request():
     fake, release, groups = Fake(), threading.Event(), []
-    plan = fake.llm.plan
+    with_constraint = fake.llm.preprocessor.with_constraint
 
-    def slow_plan(order):
-        groups.append(order.job.group)
-        if order.answer_format.needs_grammar:
+    def slow_compile(prepared):
+        groups.append(prepared.job.group)
+        if prepared.answer_format.needs_grammar:
             release.wait(60)
-        return plan(order)
+        return with_constraint(prepared)
 
     async def ask(cluster):
         slow = [cluster.prepare(Request(Completion("Hi"), Options(regex=".*"), group="slow")) for _ in range(40)]
-        waiting = [asyncio.ensure_future(anext(each.chunks())) for each in slow]
+        waiting = [asyncio.ensure_future(anext(cluster.chunks(each))) for each in slow]
         await asyncio.sleep(0)
         quick = cluster.prepare(Request(Completion("Hi"), group="quick"))
-        text = "".join([chunk.text async for chunk in quick.chunks()])
+        text = "".join([chunk.text async for chunk in cluster.chunks(quick)])
         assert not any(task.done() for task in waiting)
         return text
 
-    fake.llm.plan = slow_plan
     with cluster_of(fake) as cluster:
+        fake.llm.preprocessor.with_constraint = slow_compile
         try:
             assert asyncio.run(asyncio.wait_for(ask(cluster), 20)) == TEXT
             assert sorted(groups) == ["quick", "slow", "slow"]

@@ -28,10 +28,10 @@ def said(constraint, wanted, sentencepiece=False):
     walk, text = walker(sentencepiece), b""
     by_piece = walk.grammars.vocabulary().by_piece
     for byte in wanted.encode():
-        while len(allowed := walk.allowed(constraint)) == 1 and walk.pieces[allowed[0]] != bytes([byte]):
+        while len(allowed := walk.allowed(constraint)) == 1 and walk.spellings[allowed[0]] != bytes([byte]):
             assert constraint.forced()[0] == allowed[0]
             constraint.advance(allowed[0])
-            text += walk.pieces[allowed[0]]
+            text += walk.spellings[allowed[0]]
         token = next(token for token in by_piece[bytes([byte])] if token in allowed)
         constraint = constraint.copy()
         constraint.advance(token)
@@ -78,7 +78,7 @@ def test_a_schema_or_a_call_follows(tokens):
 def test_a_model_that_does_not_reason_gets_no_constraint():
     llm = scripted("Hello")
     assert llm.chat(HI, reasoning_budget=0).text == "Hello"
-    assert llm.planner.constraint(llm.planner.order(Request(Chat(HI), Options(reasoning_budget=0)))) is None
+    assert llm.prepare(Request(Chat(HI), Options(reasoning_budget=0))).constraint is None
 
 
 @pytest.mark.parametrize("budget", [-1, 1.5, "8"])
@@ -96,7 +96,7 @@ def test_a_real_model_gives_the_same_with_lookahead_on_and_off(real_model, tmp_p
     for lookahead in ("off", "jacobi"):
         with canter.load(real_model, quantize="q8_0", chat_template=str(template), lookahead=lookahead) as llm:
             free, held = (llm.chat(question, **options, json_schema=schema) for schema in (None, {"enum": ["yes"]}))
-            assert free.reasoning == held.reasoning == llm.planner.tokenizer.decode(free.tokens[:6]).strip()
+            assert free.reasoning == held.reasoning == llm.preprocessor.tokenizer.decode(free.tokens[:6]).strip()
         assert free.text and held.text == '"yes"'
         answers[lookahead] = free.tokens, held.tokens
     assert answers["off"] == answers["jacobi"]

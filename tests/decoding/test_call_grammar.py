@@ -34,7 +34,7 @@ def test_tools_with_a_schema_give_a_call_or_the_schema(format, written):
     grammar, shape = compiled("json_schema", schema, tools=ToolUse(format, FUNCTIONS))
     note = json.dumps({"note": written}, ensure_ascii=False)
     assert [text for text in (written, note, "Hello", "{}") if walker().accepts(grammar, text)] == [written, note]
-    answer = AnswerParser(walker().pieces, shape)
+    answer = AnswerParser(walker().spellings, shape)
     answer.feed(note)
     answer.end()
     assert answer.take() == (note, "", [])

@@ -12,8 +12,8 @@ import pytest
 from canter.decoding.grammar.compiler import Grammars
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, AnswerParser
-from canter.text.pieces import Pieces
 from canter.text.reasoning import Reasoning
+from canter.text.spellings import Spellings
 from tests.api.toys import END, START, WRITTEN, toy_tokenizer
 
 SPARE = 45  # logits past the tokenizer's end
@@ -32,9 +32,11 @@ class Walker:
 
     def __init__(self, sentencepiece):
         self.tokenizer = toy_tokenizer(sentencepiece)
-        self.pieces = Pieces(self.tokenizer, [marker for format, _ in WRITTEN.values() for marker in format.markers])
+        self.spellings = Spellings(
+            self.tokenizer, [marker for format, _ in WRITTEN.values() for marker in format.markers]
+        )
         self.logits = len(self.tokenizer) + SPARE
-        self.grammars = Grammars(self.pieces, self.logits, self.tokenizer.end_tokens)
+        self.grammars = Grammars(self.spellings, self.logits, self.tokenizer.end_tokens)
 
     def allowed(self, grammar):
         mask = np.frombuffer(grammar.mask() or b"\xff" * -(-self.logits // 8), np.uint8)
@@ -51,7 +53,7 @@ class Walker:
 
     def wander(self, grammar, shape, rng, exits=()):
         """A random answer, steered now and then into one of `exits` so that free text ends."""
-        grammar, answer, queued = grammar.copy(), AnswerParser(self.pieces, shape), []
+        grammar, answer, queued = grammar.copy(), AnswerParser(self.spellings, shape), []
         exits = [self.tokenizer.encode(text) for text in ('"', "]", "}", ",", END, *exits)]
         for _ in range(5000):
             allowed = self.allowed(grammar)

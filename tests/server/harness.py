@@ -100,6 +100,9 @@ class Scripted:
             raise ContextLengthError(f"the prompt has {len(prompt)} tokens; the context is 4096", "prompt")
         return _Playback(self, request, prompt, self.script(request) if callable(self.script) else self.script)
 
+    def chunks(self, prepared, **how):
+        return prepared.chunks(**how)
+
     def count(self, given):
         return len(self._prompt(given))
 

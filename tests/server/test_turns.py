@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 import canter
-from canter.api.lanes import Lane
 from canter.api.options import Options
+from canter.api.threads import ThreadPool
 from canter.server import Settings
 from tests.server.harness import BODIES, CITY, WEATHER, Scripted, running, say, unread, wait_until
 from tests.tiny import MODELS
@@ -46,10 +46,10 @@ def test_dear_preparation_holds_up_nothing_cheap_and_is_dropped_when_its_client_
 
 def test_a_lane_serves_the_oldest_and_the_newest_by_turns():
     async def order_of_turns():
-        lane, begun, release, done = Lane(1), threading.Event(), threading.Event(), []
-        first = asyncio.create_task(lane.run(lambda: begun.set() or release.wait(10)))
+        pool, begun, release, done = ThreadPool(1), threading.Event(), threading.Event(), []
+        first = asyncio.create_task(pool.run(lambda: begun.set() or release.wait(10)))
         await asyncio.to_thread(begun.wait, 10)
-        rest = [asyncio.create_task(lane.run(done.append, number)) for number in range(5)]
+        rest = [asyncio.create_task(pool.run(done.append, number)) for number in range(5)]
         await asyncio.sleep(0)
         release.set()
         await asyncio.gather(first, *rest)

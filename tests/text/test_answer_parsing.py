@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 
 from canter.text.answer import AnswerFormat, AnswerParser, ToolUse
-from canter.text.pieces import Pieces
 from canter.text.reasoning import Reasoning
 from canter.text.scanner import Scanner
+from canter.text.spellings import Spellings
 from canter.text.tools.function import Function
 from tests.api.toys import CALLS, FUNCTIONS, START, WRITTEN, joined_calls, tool, toy_tokenizer
 
@@ -18,7 +18,7 @@ each_format = pytest.mark.parametrize(("format", "written"), WRITTEN.values(), i
 
 
 def read(pieces, shape, cut=False):
-    answer = AnswerParser(Pieces(toy_tokenizer()), shape)
+    answer = AnswerParser(Spellings(toy_tokenizer()), shape)
     for piece in pieces:
         answer.feed(piece)
     answer.end(cut=cut)
@@ -45,7 +45,7 @@ def damage(text, rng):
 
 
 def text_of(tokens, shape, tokenizer):
-    answer = AnswerParser(Pieces(tokenizer), shape)
+    answer = AnswerParser(Spellings(tokenizer), shape)
     for token in tokens:
         answer.add(token)
     answer.end()

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 
-from canter.api.planner import Planner
-from canter.api.protocol import Chat, Completion, ModelInfo
+from canter.api.preprocessor import Preprocessor
+from canter.api.protocol import Chat, Completion, ModelInfo, PreparedRequest, Request
 from canter.api.values import token_ids
 
 # Text that is only counted may be longer than the context, but tokenizing takes some 300 bytes a token.
 _MAX_COUNTED = 2**18
 
 
-class Front:
-    def __init__(self, planner: Planner, info: ModelInfo) -> None:
-        self.planner = planner
-        self.tokenizer = planner.tokenizer
+class Frontend:
+    def __init__(self, preprocessor: Preprocessor, info: ModelInfo) -> None:
+        self.preprocessor = preprocessor
+        self.tokenizer = preprocessor.tokenizer
         self.info = info
 
+    def prepare(self, request: Request) -> PreparedRequest:
+        return self.preprocessor.prepare(request)
+
     def count(self, given: Chat | Completion) -> int:
-        return len(self.planner.render(given, self._countable)[0])
+        return len(self.preprocessor.render(given, self._countable)[0])
 
     def tokenize(self, text: str, add_special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special, self._countable)

@@ -3,18 +3,18 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.api.front import Front
+from canter.api.frontend import Frontend
 from canter.api.options import Options
-from canter.api.planner import Planner
-from canter.api.protocol import Chat, Chunk, Completion, Message, ModelInfo, Request, Tool
-from canter.api.results import Result
-from canter.api.running import Order, Plan, results
+from canter.api.preprocessor import Preprocessor
+from canter.api.protocol import Chat, Chunk, Completion, Message, ModelInfo, PreparedRequest, Request, Tool
+from canter.api.results import Result, merge
+from canter.api.running import running
 from canter.api.values import token_ids
 from canter.decoding.job import Load
 from canter.errors import RequestError
@@ -37,37 +37,39 @@ class ChatOptions(Options, total=False):
 _CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
 
 
-class LLM(Front):
+class LLM(Frontend):
     """Made by `canter.load`. Safe to call from many threads: concurrent calls are batched."""
 
-    def __init__(self, engine: "Engine", planner: Planner, info: ModelInfo, split: "Split | None" = None) -> None:
-        super().__init__(planner, info)
+    def __init__(
+        self, engine: "Engine", preprocessor: Preprocessor, info: ModelInfo, split: "Split | None" = None
+    ) -> None:
+        super().__init__(preprocessor, info)
         self.engine, self.split = engine, split
         weakref.finalize(self, engine.close, wait=False)  # the host would keep a model that was dropped in memory
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Result:
         """Continue text or token ids, with no chat template."""
-        return results([self.prepare(Request(Completion(prompt), options))])[0]
+        return self.results([self.prepare(Request(Completion(prompt), options))])[0]
 
     def generate_many(self, prompts: Iterable[str | Sequence[int]], **options: Unpack[Options]) -> list[Result]:
         """`generate` for each prompt, as one batch. The results are in the prompts' order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise RequestError("prompts must be a list of prompts; generate takes a single one", "prompts")
-        plans = []
+        batch = []
         for index, prompt in enumerate(prompts):
             try:
-                plans.append(self.prepare(Request(Completion(prompt), options)))
+                batch.append(self.prepare(Request(Completion(prompt), options)))
             except RequestError as error:
                 if error.field not in ("prompt", None):
                     raise
                 raise type(error)(f"prompts[{index}]: {error}", error.field) from None
-        return results(plans)
+        return self.results(batch) if batch else []
 
     def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Unpack[ChatOptions]
     ) -> Result:
         """Answer a conversation through the chat template."""
-        return results([self.prepare(_chat_request(messages, tools, options))])[0]
+        return self.results([self.prepare(_chat_request(messages, tools, options))])[0]
 
     def stream(
         self,
@@ -76,7 +78,7 @@ class LLM(Front):
         **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
         """`chat` for messages and `generate` for anything else, in chunks. Closing or dropping it cancels the work."""
-        return self.prepare(_request(prompt, tools, options)).blocking_chunks()
+        return self.blocking_chunks(self.prepare(_request(prompt, tools, options)))
 
     async def astream(
         self,
@@ -85,8 +87,8 @@ class LLM(Front):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
-        plan = await asyncio.to_thread(self.prepare, _request(prompt, tools, options))
-        async with aclosing(plan.chunks()) as chunks:
+        prepared = await asyncio.to_thread(self.prepare, _request(prompt, tools, options))
+        async with aclosing(self.chunks(prepared)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -96,7 +98,7 @@ class LLM(Front):
 
     def warm_up(self) -> None:
         """Do now what early requests would otherwise wait for."""
-        self.planner.warm_up()
+        self.preprocessor.warm_up()
         self.generate([0], max_tokens=2)
 
     def close(self) -> None:
@@ -109,14 +111,31 @@ class LLM(Front):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The rest of the protocol's `Backend`
+    # Running prepared requests. A generator holds `self`, which keeps the engine open.
 
-    def prepare(self, request: Request) -> Plan:
-        return self.plan(self.planner.order(request))
+    async def chunks(
+        self, prepared: PreparedRequest, *, stream: bool = True, paced: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """See `Backend`."""
+        with running(self.engine, self.preprocessor.spellings, [prepared], stream) as mailbox:
+            async with aclosing(mailbox.chunks(paced)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
-    def plan(self, order: Order) -> Plan:
-        pieces, constraint = self.planner.pieces(order), self.planner.constraint(order)
-        return Plan(order=order, engine=self.engine, owner=self, pieces=pieces, constraint=constraint)
+    def blocking_chunks(self, *batch: PreparedRequest, stream: bool = True) -> Generator[Chunk, None, None]:
+        """`chunks`, for a caller with no event loop. The samples of a batch are numbered in its order."""
+        with running(self.engine, self.preprocessor.spellings, batch, stream) as mailbox:
+            while mailbox.unfinished:
+                yield from mailbox.receive()
+
+    def results(self, batch: Sequence[PreparedRequest]) -> list[Result]:
+        """Every sample's, in order."""
+        scored = [prepared.job.logprobs is not None for prepared in batch for _ in range(prepared.n)]
+        samples: list[list[Chunk]] = [[] for _ in scored]
+        with closing(self.blocking_chunks(*batch, stream=False)) as chunks:
+            for chunk in chunks:
+                samples[chunk.index].append(chunk)
+        return [Result.of(merge(sample), logprobs=logprobs) for sample, logprobs in zip(samples, scored, strict=True)]
 
     def load(self) -> Load:
         return self.engine.load()

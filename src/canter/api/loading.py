@@ -52,7 +52,7 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
         text = pool.submit(open_dialogue, opened.text, options["chat_template"])
         # Imported here: `load_tokenizer` needs no compiler, and the tokenizer loads meanwhile.
         from canter.api.llm import LLM
-        from canter.api.planner import Planner
+        from canter.api.preprocessor import Preprocessor
         from canter.api.protocol import ModelInfo
         from canter.engine import EngineSettings, open_engine
         from canter.runtime import Plan
@@ -81,7 +81,7 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
             engine, split = open_engine(plan, settings, drafter), None
         try:
             tokenizer, template = text.result()
-            planner = Planner(engine.limits, tokenizer, template, opened.generation)
+            preprocessor = Preprocessor(engine.limits, tokenizer, template, opened.generation)
             info = ModelInfo(
                 name=opened.name,
                 architecture=opened.family.architecture,
@@ -91,10 +91,10 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
                 context=engine.limits.context,
                 vocabulary=engine.limits.vocabulary,
                 chat_template=template.source if template else None,
-                reasons=planner.reasons,
+                reasons=preprocessor.reasons,
                 fills_in_middle=tokenizer.fill_in_middle is not None,
             )
-            return LLM(engine, planner, info, split)
+            return LLM(engine, preprocessor, info, split)
         except BaseException:
             engine.close()
             raise

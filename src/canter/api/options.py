@@ -7,7 +7,19 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Annotated, Any, TypedDict
 
-from canter.api.values import Biases, File, GrammarText, Integer, Number, OneOf, Schema, Size, Strings, Switch, Text
+from canter.api.values import (
+    Biases,
+    ByteSize,
+    File,
+    GrammarText,
+    Integer,
+    Number,
+    OneOf,
+    Schema,
+    String,
+    Strings,
+    Switch,
+)
 from canter.decoding.limits import MAX_LOGPROBS
 
 CONSTRAINTS = ("json_schema", "regex", "grammar")  # a request may have one of these
@@ -36,10 +48,10 @@ class Options(TypedDict, total=False):
     ]
     logprobs: Annotated[int | None, Integer("Give each token's logprob, with this many alternatives.", 0, MAX_LOGPROBS)]
     json_schema: Annotated[Any, Schema("Make the answer fit a JSON Schema.")]
-    regex: Annotated[str | None, Text("Make the answer match a regular expression.")]
+    regex: Annotated[str | None, String("Make the answer match a regular expression.")]
     grammar: Annotated[str | None, GrammarText("Make the answer follow a Lark or GBNF grammar.")]
     reasoning_budget: Annotated[int | None, Integer("Close reasoning after this many tokens.", 0)]
-    cache_salt: Annotated[str | None, Text("Share prefixes only with requests that have this salt.")]
+    cache_salt: Annotated[str | None, String("Share prefixes only with requests that have this salt.")]
 
 
 class FitOptions(TypedDict, total=False):
@@ -47,7 +59,7 @@ class FitOptions(TypedDict, total=False):
 
     quantize: Annotated[str | None, OneOf("Pack float weights at load.", ("q8_0", "q4_0"))]
     context: Annotated[int | None, Integer("Tokens per sequence. Unset, the model's own if that fits.", 1, 1 << 30)]
-    memory: Annotated[int | str | None, Size("All that models may use, in place of what is measured to be free.")]
+    memory: Annotated[int | str | None, ByteSize("All that models may use, in place of what is measured to be free.")]
 
 
 class LoadOptions(FitOptions, total=False):
@@ -62,6 +74,8 @@ class LoadOptions(FitOptions, total=False):
     jacobi_ngram: Annotated[int, Integer("Its N: the length of an n-gram.", 2, default=3)]
     jacobi_guesses: Annotated[int, Integer("Its G: n-grams checked in a step.", 1, default=3)]
     prefix_cache: Annotated[bool, Switch("Reuse earlier prompts. Never changes the output.", default=True)]
-    cache_memory: Annotated[int | str | None, Size("A cap on KV and recurrent state: bytes, or a size such as 4GB.")]
+    cache_memory: Annotated[
+        int | str | None, ByteSize("A cap on KV and recurrent state: bytes, or a size such as 4GB.")
+    ]
     chat_template: Annotated[str | PathLike[str] | None, File("A Jinja file, which replaces the model's own template.")]
     tensor_parallel: Annotated[bool, Switch("Split the model over the ranks that mpiexec starts.", default=False)]

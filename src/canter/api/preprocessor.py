@@ -1,4 +1,4 @@
-"""From a request to an order: checked, rendered and tokenized."""
+"""From a request to a prepared one: checked, rendered and tokenized, with its grammar compiled."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,26 +8,24 @@ from typing import Any
 
 from canter.api.chat import ChatFormat
 from canter.api.options import CONSTRAINTS, Options
-from canter.api.protocol import Chat, Completion, Request
-from canter.api.running import Order
+from canter.api.protocol import Chat, Completion, PreparedRequest, Request
 from canter.api.sampling import logit_bias_from, salt_from, sampling_from, seed_from
 from canter.api.values import Integer, checked, token_ids
 from canter.checkpoint import GenerationConfig
 from canter.decoding.budget import ReasoningBudget
-from canter.decoding.constraints import Constraint
 from canter.decoding.grammar.compiler import Grammars
 from canter.decoding.job import Job
 from canter.decoding.limits import Limits
 from canter.errors import CanterError, ContextLengthError, RequestError
 from canter.text.answer import AnswerFormat
-from canter.text.pieces import Pieces
+from canter.text.spellings import Spellings
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
 
 _SAMPLES = Integer("Samples of one prompt.", 1, 128)
 
 
-class Planner:
+class Preprocessor:
     """Safe to call from many threads."""
 
     def __init__(
@@ -37,9 +35,9 @@ class Planner:
         self._limits = limits
         self._defaults = defaults
         self._chat_format = ChatFormat(template, tokenizer) if template else None
-        self._pieces = Pieces(tokenizer, self._chat_format.markers if self._chat_format else ())
+        self.spellings = Spellings(tokenizer, self._chat_format.markers if self._chat_format else ())
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)
-        self._grammars = Grammars(self._pieces, limits.vocabulary, self._end_tokens)
+        self._grammars = Grammars(self.spellings, limits.vocabulary, self._end_tokens)
 
     @property
     def reasons(self) -> bool:
@@ -52,7 +50,7 @@ class Planner:
         with suppress(CanterError):
             self.render(Chat([{"role": "user", "content": "Hi"}]), self._limits.context)
 
-    def order(self, request: Request) -> Order:
+    def prepare(self, request: Request) -> PreparedRequest:
         given, options = request.input, checked(Options, request.options)
         n = _SAMPLES.checked("n", request.n)
         logprobs, constraint = options.get("logprobs"), _constraint_option(options)
@@ -77,18 +75,16 @@ class Planner:
         self._limits.check(job)
         rule = constraint, options[constraint] if constraint else None
         budget = options.get("reasoning_budget")
-        return Order(job=job, n=n, answer_format=answer_format, rule=rule, reasoning_budget=budget)
+        prepared = PreparedRequest(job=job, n=n, answer_format=answer_format, rule=rule, reasoning_budget=budget)
+        return self.with_constraint(prepared)
 
-    def constraint(self, order: Order) -> Constraint | None:
-        """The start of each sample's constraint, if the order needs one. Compiling a new grammar may take seconds."""
-        answer_format, budget = order.answer_format, order.reasoning_budget
-        start = self._grammars.compile(answer_format, *order.rule) if answer_format.needs_grammar else None
+    def with_constraint(self, prepared: PreparedRequest) -> PreparedRequest:
+        """With the start of each sample's constraint, if it needs one. Compiling a new grammar may take seconds."""
+        answer_format, budget = prepared.answer_format, prepared.reasoning_budget
+        start = self._grammars.compile(answer_format, *prepared.rule) if answer_format.needs_grammar else None
         if budget is not None and answer_format.reasoning:
             start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
-        return start
-
-    def pieces(self, order: Order) -> Pieces:
-        return self._pieces.showing(order.answer_format.stops)
+        return replace(prepared, constraint=start)
 
     def render(self, given: Chat | Completion, limit: int) -> tuple[list[int], AnswerFormat]:
         """The prompt, and what may follow it. Text that is far beyond `limit` tokens is refused."""

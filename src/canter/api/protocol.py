@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from canter.api.options import Options
-from canter.decoding.job import Load, Token, Usage
+from canter.decoding.constraints import Constraint
+from canter.decoding.job import Job, Load, Token, Usage
+from canter.text.answer import AnswerFormat
 
 Message: TypeAlias = Mapping[str, Any]  # OpenAI's chat shape, with `reasoning_content`
 Tool: TypeAlias = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters", "strict"}}
@@ -34,10 +36,28 @@ class Chat:
 
 @dataclass(frozen=True)
 class Request:
+    """What a caller asks for, in any interface."""
+
     input: Completion | Chat
     options: Options = field(default_factory=Options)
     n: int = 1  # samples of the one prompt
     group: str | None = None  # requests of one group take their turns as if they were one request
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedRequest:
+    """A request that is checked and tokenized, with nothing left to chance: any process gives it the same answer."""
+
+    job: Job  # the engine's part, which each sample runs with a seed of its own
+    n: int
+    answer_format: AnswerFormat
+    rule: tuple[str | None, Any]  # the name and value of the option, if any, that constrains the text
+    reasoning_budget: int | None
+    constraint: Constraint | None = None  # compiled from the three above; all else is plain data
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.job.prompt
 
 
 @dataclass(frozen=True)
@@ -83,8 +103,16 @@ class Backend(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
-    def prepare(self, request: Request) -> "Prepared":
+    def prepare(self, request: Request) -> PreparedRequest:
         """Check, render and tokenize. It may take a while, and it raises every `RequestError` that it can foresee."""
+
+    def chunks(
+        self, prepared: PreparedRequest, *, stream: bool = True, paced: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """Run a request; closing the generator cancels it. Without `stream`, a chunk has hundreds of tokens.
+
+        With `paced`, steps that come in quick succession are one chunk. A sample's first and last never wait.
+        """
 
     def count(self, given: Completion | Chat) -> int:
         """The length of the prompt in tokens, even if it is beyond the context."""
@@ -96,14 +124,3 @@ class Backend(Protocol):
     def token_bytes(self, token: int) -> bytes: ...
 
     def load(self) -> Load: ...
-
-
-class Prepared(Protocol):
-    @property
-    def prompt(self) -> Sequence[int]: ...
-
-    def chunks(self, *, stream: bool = True, paced: bool = False) -> AsyncGenerator[Chunk, None]:
-        """Run the request; closing the generator cancels it. Without `stream`, a chunk has hundreds of tokens.
-
-        With `paced`, steps that come in quick succession are one chunk. A sample's first and last never wait.
-        """

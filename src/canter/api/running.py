@@ -1,23 +1,22 @@
-"""Running checked requests: the host's thread posts chunks, and the caller's thread or event loop collects them."""
+"""Running prepared requests: the host's thread posts chunks, and the caller's thread or event loop collects them."""
 
 import asyncio
 import time
 from collections import abc, deque
-from collections.abc import AsyncGenerator, Generator, Iterator
-from contextlib import aclosing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from canter.api.protocol import Chunk, FinishReason, ToolCallDelta
-from canter.api.results import Result, merge
+from canter.api.protocol import Chunk, FinishReason, PreparedRequest, ToolCallDelta
+from canter.api.results import merge
 from canter.api.sampling import sample_seed
-from canter.decoding.constraints import Constraint
-from canter.decoding.job import Ending, Job, Token, Usage
+from canter.decoding.job import Ending, Token, Usage
 from canter.decoding.sequence import Sequence
 from canter.errors import CanterError
-from canter.text.answer import AnswerFormat, AnswerParser
-from canter.text.pieces import Pieces
+from canter.text.answer import AnswerParser
+from canter.text.spellings import Spellings
 
 if TYPE_CHECKING:
     from canter.engine import Engine
@@ -29,67 +28,19 @@ _REST_SECONDS = 0.03
 _UNSTREAMED_TOKENS = 256  # even an answer that does not stream is handed over in parts, so that its size can be watched
 
 
-@dataclass(frozen=True)
-class Order:
-    """A checked request with nothing left to chance. It is plain data, and any process gives it the same answer."""
-
-    job: Job
-    n: int  # samples of it
-    answer_format: AnswerFormat
-    rule: tuple[str | None, Any]  # the name and value of the option, if any, that constrains the text
-    reasoning_budget: int | None
-
-
-@dataclass(frozen=True)
-class Plan:
-    """An order that is ready to run here, any number of times. It is the protocol's `Prepared`."""
-
-    order: Order
-    engine: "Engine"
-    owner: object  # the engine stays open for as long as this lives
-    pieces: Pieces
-    constraint: Constraint | None
-
-    @property
-    def prompt(self) -> abc.Sequence[int]:
-        return self.order.job.prompt
-
-    async def chunks(self, *, stream: bool = True, paced: bool = False) -> AsyncGenerator[Chunk, None]:
-        with _running([self], stream) as mailbox:
-            async with aclosing(mailbox.chunks(paced)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-
-    def blocking_chunks(self, *, stream: bool = True) -> Generator[Chunk, None, None]:
-        """`chunks`, for a caller with no event loop."""
-        with _running([self], stream) as mailbox:
-            while mailbox.unfinished:
-                yield from mailbox.receive()
-
-
-def results(plans: abc.Sequence[Plan]) -> list[Result]:
-    """Every sample of the plans in order, run as one batch."""
-    if not plans:
-        return []
-    chunks: dict[int, list[Chunk]] = {}
-    with _running(plans, stream=False) as mailbox:
-        while mailbox.unfinished:
-            for chunk in mailbox.receive():
-                chunks.setdefault(chunk.index, []).append(chunk)
-    asked = [plan.order.job.logprobs is not None for plan in plans for _ in range(plan.order.n)]
-    return [Result.of(merge(chunks[index]), logprobs=logprobs) for index, logprobs in enumerate(asked)]
-
-
 @contextmanager
-def _running(plans: abc.Sequence[Plan], stream: bool) -> Iterator["Mailbox"]:
-    """However the caller leaves, the sequences that are left are cancelled."""
-    engine, mailbox = plans[0].engine, Mailbox(sum(plan.order.n for plan in plans))
+def running(
+    engine: "Engine", spellings: Spellings, batch: abc.Sequence[PreparedRequest], stream: bool
+) -> Iterator["Mailbox"]:
+    """Submit a sequence for each sample. However the caller leaves, those that are left are cancelled."""
+    mailbox = Mailbox(sum(prepared.n for prepared in batch))
     sequences: list[Sequence] = []
-    for plan in plans:
-        for sample in range(plan.order.n):
-            job = replace(plan.order.job, seed=sample_seed(plan.order.job.seed, sample))
-            listener = _Listener(len(sequences), plan, mailbox, stream)
-            sequences.append(Sequence(job, listener, engine.limits, plan.constraint))
+    for prepared in batch:
+        shown = spellings.showing(prepared.answer_format.stops)
+        for sample in range(prepared.n):
+            job = replace(prepared.job, seed=sample_seed(prepared.job.seed, sample))
+            listener = _Listener(len(sequences), AnswerParser(shown, prepared.answer_format), mailbox, stream)
+            sequences.append(Sequence(job, listener, engine.limits, prepared.constraint))
     try:
         engine.submit(sequences)
         yield mailbox
@@ -123,7 +74,7 @@ class Mailbox:
         self.unfinished = set(range(samples))
         self._queue: SimpleQueue[Chunk | Exception] = SimpleQueue()
         self._waiter: deque[_Waiter] = deque(maxlen=1)  # for the next post
-        self._rester: _Waiter | None = None  # for each post that ends a sample
+        self._resting: _Waiter | None = None  # for each post that ends a sample
         self._error: Exception | None = None
 
     def post(self, item: Chunk | Exception) -> None:
@@ -131,8 +82,8 @@ class Mailbox:
         if self._waiter:
             with suppress(IndexError):  # the reader has just found the item by itself
                 self._waiter.pop().wake()
-        if self._rester and (isinstance(item, Exception) or item.finish_reason):
-            self._rester.wake()
+        if self._resting and (isinstance(item, Exception) or item.finish_reason):
+            self._resting.wake()
 
     def receive(self) -> list[Chunk]:
         while self._error is None:
@@ -142,11 +93,12 @@ class Mailbox:
 
     async def chunks(self, paced: bool) -> AsyncGenerator[Chunk, None]:
         """All that is posted, for a reader on an event loop."""
-        rester = self._rester = _Waiter()
+        resting = self._resting = _Waiter()
         began = None
         while self.unfinished:
             if began and paced:
-                await rester.wait(min((time.monotonic() - began) * _REST_SHARE, _REST_SECONDS))
+                age = time.monotonic() - began
+                await resting.wait(min(age * _REST_SHARE, _REST_SECONDS))
             for chunk in await self._receive_async():
                 yield chunk
             began = began or time.monotonic()
@@ -163,7 +115,8 @@ class Mailbox:
     def _collect(self, first: Chunk | Exception) -> list[Chunk]:
         """An error waits for the next call, so that the text before it is delivered."""
         backlog: dict[int, list[Chunk]] = {}
-        for item in [first, *(self._queue.get() for _ in range(self._queue.qsize()))]:
+        others = [self._queue.get() for _ in range(self._queue.qsize())]
+        for item in (first, *others):
             if isinstance(item, Exception):
                 self._error = item
                 break
@@ -176,11 +129,11 @@ class Mailbox:
 class _Listener:
     """Reads one sample's tokens on the host's thread, since a stop string must end the job at its own token."""
 
-    def __init__(self, index: int, plan: Plan, mailbox: Mailbox, stream: bool) -> None:
+    def __init__(self, index: int, answer: AnswerParser, mailbox: Mailbox, stream: bool) -> None:
         self._index = index
         self._mailbox = mailbox
         self._stream = stream
-        self._answer = AnswerParser(plan.pieces, plan.order.answer_format)
+        self._answer = answer
         self._tokens: list[Token] = []
         self._prompt_tokens: abc.Sequence[Token] = ()
 
@@ -211,8 +164,16 @@ class _Listener:
 
     def _post(self, reason: FinishReason | None = None, stop: str | None = None, usage: Usage | None = None) -> None:
         text, reasoning, calls = self._answer.take()
-        deltas = [ToolCallDelta(*call) for call in calls] if calls else ()
-        self._mailbox.post(
-            Chunk(self._index, text, reasoning, deltas, self._tokens, self._prompt_tokens, reason, stop, usage)
+        chunk = Chunk(
+            index=self._index,
+            text=text,
+            reasoning=reasoning,
+            tool_calls=[ToolCallDelta(*call) for call in calls] if calls else (),
+            tokens=self._tokens,
+            prompt_tokens=self._prompt_tokens,
+            finish_reason=reason,
+            stop=stop,
+            usage=usage,
         )
+        self._mailbox.post(chunk)
         self._tokens, self._prompt_tokens = [], ()

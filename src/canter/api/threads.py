@@ -18,7 +18,7 @@ _REFERENCE_CHARACTERS = 250  # what a `$ref` counts for, since each can double t
 T = TypeVar("T")
 
 
-class Lane:
+class ThreadPool:
     """A few threads for callers on an event loop. A caller that is cancelled withdraws work that has not begun.
 
     Turns go to the oldest work and the newest by turns. So nothing starves, and what comes just after a burst does not
@@ -26,7 +26,7 @@ class Lane:
     """
 
     def __init__(self, threads: int) -> None:
-        self._threads = ThreadPoolExecutor(threads, "canter-lane")
+        self._threads = ThreadPoolExecutor(threads, "canter-pool")
         self._lock = threading.Lock()
         self._waiting: dict[Future[Any], Callable[[], Any]] = {}  # oldest first
         self._newest_next = False
@@ -59,13 +59,13 @@ class Lane:
                 outcome.set_exception(error)
 
 
-class GrammarLanes:
+class GrammarPools:
     """Compiling takes milliseconds for a small grammar, and up to seconds for a large one."""
 
     def __init__(self) -> None:
-        self._small, self._large = Lane(2), Lane(2)
+        self._small, self._large = ThreadPool(2), ThreadPool(2)
 
-    def lane_for(self, *sources: object) -> Lane:
+    def pool_for(self, *sources: object) -> ThreadPool:
         """`sources` are the schemas, patterns or tools that the grammar is made from."""
         text = to_json(sources, serialize_unknown=True)
         size = len(text) + _REFERENCE_CHARACTERS * text.count(b"$ref")

@@ -54,7 +54,7 @@ class Switch(Option):
         return bool(value)
 
 
-class Text(Option):
+class String(Option):
     def check(self, value: Any) -> str:
         if not isinstance(value, str):
             raise ValueError(f"must be a string, not {brief(value)}")
@@ -117,7 +117,7 @@ class OneOf(Option):
         return " | ".join(self.choices)
 
 
-class Size(Option):
+class ByteSize(Option):
     """Bytes, or a text such as "4GB"."""
 
     def check(self, value: Any) -> int:

@@ -96,7 +96,7 @@ _FLAGS: dict[type[values.Option], _Flag] = {  # any other kind is text
     values.Switch: _Flag(bool),
     values.Integer: _Flag(int),
     values.Number: _Flag(float),
-    values.Size: _Flag(str, "SIZE"),
+    values.ByteSize: _Flag(str, "SIZE"),
     values.ModelName: _Flag(str, "MODEL"),
     values.File: _Flag(Path, "FILE"),
     values.Strings: _Flag(list[str], "TEXT"),

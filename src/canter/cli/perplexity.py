@@ -100,7 +100,7 @@ def _losses(llm: "LLM", window: list[int]) -> list[float]:
     from canter.api.protocol import Completion, Request
 
     request = Request(Completion(window, score_prompt=True), Options(max_tokens=0))
-    [chunk] = llm.prepare(request).blocking_chunks(stream=False)
+    [chunk] = llm.blocking_chunks(llm.prepare(request), stream=False)
     return [-token.logprob for token in chunk.prompt_tokens[len(window) // 2 + 1 :] if token.logprob is not None]
 
 

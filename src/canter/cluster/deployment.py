@@ -1,4 +1,4 @@
-"""Replicas on Ray Serve. Each is an application of its own, so that the front can choose among them."""
+"""Replicas on Ray Serve. Each is an application of its own, so that the frontend can choose among them."""
 
 import logging
 import secrets
@@ -67,7 +67,7 @@ def deployed(model: str, replicas: int, options: Mapping[str, Any]) -> Iterator[
         max_ongoing_requests=16,
         health_check_period_s=2,  # also how soon a death is seen, and a new process begun
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=1,  # the front has drained already
+        graceful_shutdown_timeout_s=1,  # the frontend has drained already
         logging_config=_QUIET,
     )
     prefix = f"canter-{secrets.token_hex(4)}"

@@ -1,4 +1,4 @@
-"""Running orders on whichever replicas are up."""
+"""Running prepared requests on whichever replicas are up."""
 
 import asyncio
 import pickle
@@ -9,8 +9,8 @@ from contextlib import aclosing
 from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
-from canter.api.protocol import Chunk
-from canter.api.running import Mailbox, Order
+from canter.api.protocol import Chunk, PreparedRequest
+from canter.api.running import Mailbox
 from canter.cluster.link import Link, Remote
 from canter.cluster.replay import Transcript
 from canter.cluster.replica import Description
@@ -43,13 +43,17 @@ class Fleet:
             raise
         self.info, self.limits = smallest.info, smallest.limits
 
-    def prepare(self, order: Order) -> "Dispatch":
-        room = self.limits.context - len(order.job.prompt)  # or a replica with more memory would go further
-        max_tokens = room if order.job.max_tokens is None else min(order.job.max_tokens, room)
-        return Dispatch(self, replace(order, job=replace(order.job, max_tokens=max_tokens)))
-
-    def start(self, order: Order, pickled: bytes, stream: bool, mailbox: Mailbox) -> Future[None]:
-        return self._spawn(self._answer(order, pickled, stream, mailbox.post))
+    async def chunks(self, prepared: PreparedRequest, stream: bool, paced: bool) -> AsyncGenerator[Chunk, None]:
+        pickled = await asyncio.to_thread(self._pickled, prepared)  # where a long prompt holds up no other request
+        mailbox = Mailbox(prepared.n)
+        work = self._spawn(self._answer(prepared, pickled, stream, mailbox.post))
+        try:
+            async with aclosing(mailbox.chunks(paced)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            if mailbox.unfinished:  # otherwise it is ending by itself, and the replica need not be told
+                work.cancel()
 
     def load(self) -> Load:
         loads = [astuple(link.load) for link in self._links]
@@ -58,6 +62,13 @@ class Fleet:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
+
+    def _pickled(self, prepared: PreparedRequest) -> bytes:
+        """Without its constraint, which the replica compiles for itself."""
+        job = prepared.job
+        room = self.limits.context - len(job.prompt)  # or a replica with more memory would go further
+        job = replace(job, max_tokens=room if job.max_tokens is None else min(job.max_tokens, room))
+        return pickle.dumps(replace(prepared, job=job, constraint=None))
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels every task as it ends
@@ -88,15 +99,15 @@ class Fleet:
             raise ResourceError(f"the replicas have been down for {_OUTAGE_SECONDS:g} seconds") from None
 
     async def _answer(
-        self, order: Order, pickled: bytes, stream: bool, post: Callable[[Chunk | Exception], None]
+        self, prepared: PreparedRequest, pickled: bytes, stream: bool, post: Callable[[Chunk | Exception], None]
     ) -> None:
-        transcripts = [Transcript() for _ in range(order.n)]
+        transcripts = [Transcript() for _ in range(prepared.n)]
         try:
             for _ in range(_ATTEMPTS):
                 await self._until(lambda: any(link.up for link in self._links))
                 loads = {link.index: link.samples for link in self._links if link.up}
-                chosen = self._links[self._router.route(order.job.prompt, loads, order.job.salt)]
-                with chosen.running(pickled, stream, order.n) as inbox:
+                chosen = self._links[self._router.route(prepared.job.prompt, loads, prepared.job.salt)]
+                with chosen.running(pickled, stream, prepared.n) as inbox:
                     while item := await inbox.get():
                         if isinstance(item, Exception):
                             raise item
@@ -112,27 +123,6 @@ class Fleet:
         except asyncio.CancelledError:  # a caller who cancels has stopped reading
             post(CanterError("the replicas were closed before the answer was finished"))
             raise
-
-
-class Dispatch:
-    """The protocol's `Prepared`."""
-
-    def __init__(self, fleet: Fleet, order: Order) -> None:
-        self.prompt = order.job.prompt
-        self._fleet = fleet
-        self._order = order
-        self._pickled = pickle.dumps(order)  # here, where a long prompt holds up no other request
-
-    async def chunks(self, *, stream: bool = True, paced: bool = False) -> AsyncGenerator[Chunk, None]:
-        mailbox = Mailbox(self._order.n)
-        work = self._fleet.start(self._order, self._pickled, stream, mailbox)
-        try:
-            async with aclosing(mailbox.chunks(paced)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        finally:
-            if mailbox.unfinished:  # otherwise it is ending by itself, and the replica need not be told
-                work.cancel()
 
 
 async def _open(remote: Remote) -> Description:

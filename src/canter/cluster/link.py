@@ -1,4 +1,4 @@
-"""The front's end of one replica's stream."""
+"""The frontend's end of one replica's stream."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from typing import Protocol, TypeAlias
 
 from canter.api.logs import plain_text
 from canter.api.protocol import Chunk
-from canter.cluster.replica import HEARTBEAT_SECONDS, Commands, Description, Report
+from canter.cluster.replica import HEARTBEAT_SECONDS, Command, Commands, Description, Report
 from canter.decoding.job import Load
 from canter.errors import CanterError, ResourceError
 
@@ -44,15 +44,15 @@ class Link:
         self._changed = changed
         self._keys = count()
         self._inboxes: dict[int, Inbox] = {}
-        self._commands: dict[int, tuple[bytes, bool] | None] = {}  # not yet sent
+        self._commands: dict[int, Command] = {}  # not yet sent
         self._commanded = asyncio.Event()
 
     @contextmanager
-    def running(self, order: bytes, stream: bool, samples: int) -> Iterator[Inbox]:
-        """Start an order. Leaving by an exception cancels it."""
+    def running(self, pickled: bytes, stream: bool, samples: int) -> Iterator[Inbox]:
+        """Start a request. Leaving by an exception cancels it."""
         key = next(self._keys)
         inbox = self._inboxes[key] = asyncio.Queue()
-        self._command(key, (order, stream))
+        self._command(key, (pickled, stream))
         self.samples += samples
         try:
             yield inbox
@@ -99,13 +99,13 @@ class Link:
                     self._changed(self)
 
     async def _send(self, session: str) -> None:
-        """One call at a time, so that a cancellation never overtakes its order."""
+        """One call at a time, so that a cancellation never overtakes its request."""
         while await self._commanded.wait():
             self._commanded.clear()
             commands, self._commands = self._commands, {}
             await self._remote.obey(session, commands)
 
-    def _command(self, key: int, command: tuple[bytes, bool] | None) -> None:
+    def _command(self, key: int, command: Command) -> None:
         self._commands[key] = command
         self._commanded.set()
 

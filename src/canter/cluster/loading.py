@@ -1,35 +1,35 @@
 """From a model's name to a `Backend` with replicas behind it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from canter.api.front import Front
+from canter.api.frontend import Frontend
 from canter.api.loading import open_dialogue
-from canter.api.planner import Planner
-from canter.api.protocol import Request
+from canter.api.preprocessor import Preprocessor
+from canter.api.protocol import Chunk, PreparedRequest
 from canter.cluster import hosts
-from canter.cluster.fleet import Dispatch, Fleet
+from canter.cluster.fleet import Fleet
 from canter.cluster.shares import on_gpu
 from canter.decoding.job import Load
 from canter.errors import UnsupportedError
 from canter.models import open_model
 
 
-class Cluster(Front):
-    """Requests are checked, rendered and given their seed here, and run by the fleet."""
+class Cluster(Frontend):
+    """Requests are prepared here, so that a bad one is refused before a stream begins, and run by the fleet."""
 
-    def __init__(self, planner: Planner, fleet: Fleet) -> None:
-        super().__init__(planner, fleet.info)
+    def __init__(self, preprocessor: Preprocessor, fleet: Fleet) -> None:
+        super().__init__(preprocessor, fleet.info)
         self._fleet = fleet
 
-    def prepare(self, request: Request) -> Dispatch:
-        order = self.planner.order(request)
-        self.planner.constraint(order)  # a bad grammar must be refused before a stream begins
-        return self._fleet.prepare(order)
+    def chunks(
+        self, prepared: PreparedRequest, *, stream: bool = True, paced: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        return self._fleet.chunks(prepared, stream, paced)
 
     def load(self) -> Load:
         return self._fleet.load()
@@ -54,6 +54,6 @@ def open_cluster(
         from canter.cluster.deployment import deployed  # Ray reads its settings as it is imported
 
         with deployed(model, replicas, options) as remotes, closing(Fleet(remotes)) as fleet:
-            planner = Planner(fleet.limits, tokenizer, template, opened.generation)
-            planner.warm_up()
-            yield Cluster(planner, fleet)
+            preprocessor = Preprocessor(fleet.limits, tokenizer, template, opened.generation)
+            preprocessor.warm_up()
+            yield Cluster(preprocessor, fleet)

@@ -8,10 +8,9 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from canter.api.lanes import GrammarLanes, Lane
 from canter.api.llm import LLM
-from canter.api.protocol import Chunk, ModelInfo
-from canter.api.running import Order
+from canter.api.protocol import Chunk, ModelInfo, PreparedRequest
+from canter.api.threads import GrammarPools, ThreadPool
 from canter.decoding.job import Load
 from canter.decoding.limits import Limits
 from canter.errors import CanterError
@@ -19,7 +18,8 @@ from canter.errors import CanterError
 HEARTBEAT_SECONDS = 1.0
 _PAUSE_SECONDS = 0.02  # after a report, so that a fast model's tokens travel together
 
-Commands: TypeAlias = Mapping[int, tuple[bytes, bool] | None]  # by key: a pickled order and `stream`, or None to cancel
+Command: TypeAlias = tuple[bytes, bool] | None  # a pickled `PreparedRequest` and `stream`, or None to cancel
+Commands: TypeAlias = Mapping[int, Command]  # by each request's key
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Replica:
             current.close()
 
     async def obey(self, session: str, commands: Commands) -> None:
-        """Commands for a stream that has ended are dropped: the front has sent that work elsewhere."""
+        """Commands for a stream that has ended are dropped: the frontend has sent that work elsewhere."""
         if self._session and self._session.name == session:
             self._session.obey(commands)
 
@@ -78,7 +78,7 @@ class _Session:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._items: list[tuple[int, Chunk | Exception]] = []
         self._news, self._wanted = asyncio.Event(), asyncio.Event()
-        self._plain, self._grammars = Lane(2), GrammarLanes()
+        self._plain, self._grammars = ThreadPool(2), GrammarPools()
 
     def obey(self, commands: Commands) -> None:
         for key, command in commands.items():
@@ -104,9 +104,9 @@ class _Session:
 
     async def _run(self, key: int, pickled: bytes, stream: bool) -> None:
         try:
-            order = pickle.loads(pickled)
-            plan = await self._lane(order).run(self._llm.plan, order)
-            async with aclosing(plan.chunks(stream=stream)) as chunks:
+            prepared = pickle.loads(pickled)
+            prepared = await self._pool(prepared).run(self._llm.preprocessor.with_constraint, prepared)
+            async with aclosing(self._llm.chunks(prepared, stream=stream)) as chunks:
                 async for chunk in chunks:
                     self._post(key, chunk)
                     await self._wanted.wait()  # a thread that wakes at each step would take a core from the engine
@@ -115,11 +115,11 @@ class _Session:
         finally:
             self._tasks.pop(key, None)
 
-    def _lane(self, order: Order) -> Lane:
-        if not order.answer_format.needs_grammar:
+    def _pool(self, prepared: PreparedRequest) -> ThreadPool:
+        if not prepared.answer_format.needs_grammar:
             return self._plain
-        tools = order.answer_format.tools
-        return self._grammars.lane_for(order.rule, tools and tools.functions)
+        tools = prepared.answer_format.tools
+        return self._grammars.pool_for(prepared.rule, tools and tools.functions)
 
     def _post(self, key: int, item: Chunk | Exception) -> None:
         self._items.append((key, item))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from canter.decoding.constraints import Constraint, allows
-from canter.decoding.grammar.vocabulary import Vocabulary
+from canter.decoding.grammar.vocabulary import TokenIndex
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat
 from canter.text.reasoning import Reasoning
@@ -16,10 +16,10 @@ _CONTINUATION = rb"\A[\x80-\xbf]{1,3}\Z"  # a token that holds only later bytes 
 class _Rule:
     """What all the copies of a budget share."""
 
-    def __init__(self, tokens: int, tags: Reasoning, openers: Sequence[str], vocabulary: Vocabulary) -> None:
+    def __init__(self, tokens: int, tags: Reasoning, openers: Sequence[str], vocabulary: TokenIndex) -> None:
         self.tokens, self.tags, self.openers = tokens, tags, openers
         self.longest = max(map(len, (tags.end, *openers)))
-        self.pieces = vocabulary.pieces
+        self.spellings = vocabulary.spellings
         self.continuations = vocabulary.matching(_CONTINUATION)
         self.start = vocabulary.spell(tags.start)
         # The tokens that finish the end tag, by the part that has come, longest first. A tag that is one token is
@@ -40,7 +40,7 @@ class _Progress:
     has_opener: bool = False  # a tool call may have begun in the reasoning
 
     def after(self, token: int, rule: _Rule) -> "_Progress":
-        data = self.undecoded + rule.pieces[token]
+        data = self.undecoded + rule.spellings[token]
         text, used = codecs.utf_8_decode(data, "replace", False)
         tail, undecoded = self.tail + text, data[used:]
         reasoning, spent = self.reasoning, self.spent + self.reasoning
@@ -68,7 +68,7 @@ class ReasoningBudget:
 
     @staticmethod
     def around(
-        inner: Constraint | None, tokens: int, answer_format: AnswerFormat, vocabulary: Vocabulary
+        inner: Constraint | None, tokens: int, answer_format: AnswerFormat, vocabulary: TokenIndex
     ) -> "ReasoningBudget":
         tags, tools = answer_format.reasoning, answer_format.tools
         assert tags is not None
@@ -119,8 +119,8 @@ class ReasoningBudget:
 
     def _finishing_a_character(self) -> list[int]:
         """The tokens that add to a character which has been begun, and begin no other."""
-        begun, pieces = self._progress.undecoded, self._rule.pieces
-        return [token for token in self._rule.continuations if _is_sound(begun + pieces[token])] if begun else []
+        begun, spellings = self._progress.undecoded, self._rule.spellings
+        return [token for token in self._rule.continuations if _is_sound(begun + spellings[token])] if begun else []
 
 
 def _takes(constraint: Constraint, tokens: Sequence[int]) -> bool:

@@ -20,7 +20,7 @@ _NEWCOMERS_SHARE = 0.25
 class Claim:
     """One request's part of the budget, and the means to end that request."""
 
-    def __init__(self, budget: "Budget", deadline: asyncio.Timeout) -> None:
+    def __init__(self, budget: "MemoryBudget", deadline: asyncio.Timeout) -> None:
         self.bytes = 0
         self.grown_at = time.monotonic()
         self.begun = False  # the model has started on it, so ending it would waste work
@@ -57,7 +57,7 @@ class Claim:
         self.farewell = None
 
 
-class Budget:
+class MemoryBudget:
     """Only the event loop touches it."""
 
     def __init__(self, limit: int) -> None:
@@ -89,7 +89,7 @@ class Budget:
 class Budgeted:
     """Gives each request a `Claim`, as the scope's "canter.claim", and counts its reply until that has been sent."""
 
-    def __init__(self, app: ASGIApp, budget: Budget) -> None:
+    def __init__(self, app: ASGIApp, budget: MemoryBudget) -> None:
         self._app = app
         self._budget = budget
 

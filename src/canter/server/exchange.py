@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from canter.api.lanes import Lane
+from canter.api.threads import ThreadPool
 from canter.server import sizes
 from canter.server.bodies import Object
 from canter.server.budget import Claim
 from canter.server.encoding import BATCH_BYTES, next_batch, pieces
 from canter.server.failures import Failure, explain
+from canter.server.generation import Backlog, Generation
 from canter.server.monitoring import summary
 from canter.server.options import GenerationBody
-from canter.server.work import Backlog, Work
 from canter.server.writers import Writer
 
 _LIGHT_TOKENS = 1_000  # without logprobs, this many are written in less time than a thread takes to wake
@@ -26,10 +26,15 @@ class Exchange(Response):
     """One answer, in any dialect."""
 
     def __init__(
-        self, work: Work, body: GenerationBody, writer: Writer, encoding: Lane, keep_alive_seconds: float
+        self,
+        generation: Generation,
+        body: GenerationBody,
+        writer: Writer,
+        encoding: ThreadPool,
+        keep_alive_seconds: float,
     ) -> None:
         super().__init__()
-        self._work = work
+        self._generation = generation
         self._request_body = body
         self._writer = writer
         self._encoding = encoding
@@ -39,16 +44,16 @@ class Exchange(Response):
         self._written_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work, stream = self._work, self._request_body.stream
+        generation, stream = self._generation, self._request_body.stream
         claim: Claim = scope["canter.claim"]
-        self._task = asyncio.create_task(work.run(claim, scope.get("canter.key"), stream))
+        self._task = asyncio.create_task(generation.run(claim, scope.get("canter.key"), stream))
         self._task.add_done_callback(self._ended)
         claim.farewell = self._interrupt
         watcher = asyncio.create_task(_end_when_client_leaves(receive, claim))
         try:
-            await work.news.wait()
-            self._writer.prompts = work.prompts
-            if stream and work.prompts:
+            await generation.news.wait()
+            self._writer.prompts = generation.prompts
+            if stream and generation.prompts:
                 await self._stream(send, claim)
                 return
             await asyncio.wait([self._task])
@@ -59,8 +64,8 @@ class Exchange(Response):
         finally:
             watcher.cancel()
             self._task.cancel()
-            work.take()  # which frees it now, whatever still refers to this exchange
-            scope["canter.log"]["summary"] = summary(work.usages)
+            generation.take()  # which frees it now, whatever still refers to this exchange
+            scope["canter.log"]["summary"] = summary(generation.usages)
             if self._failure:
                 scope["canter.log"]["status"] = self._failure.status_code
 
@@ -77,11 +82,11 @@ class Exchange(Response):
             self._failure = explain(cause, names)
             traceback.clear_frames(cause.__traceback__)  # they hold the prompts, in a cycle that is seldom collected
         self._over = True
-        self._work.news.set()
+        self._generation.news.set()
 
     async def _whole(self, send: Send) -> None:
         """A reply that is longer than a batch is sent as it is encoded, and so has no length."""
-        reply = await self._encoding.run(self._reply, self._work.take())
+        reply = await self._encoding.run(self._reply, self._generation.take())
         batch = await self._encoding.run(next_batch, reply)
         length = {"content-length": str(len(batch))} if len(batch) < BATCH_BYTES else {}
         await _start(send, {"content-type": "application/json"} | length)
@@ -94,30 +99,32 @@ class Exchange(Response):
         return pieces(self._writer.whole(backlog.whole()))
 
     async def _stream(self, send: Send, claim: Claim) -> None:
-        writer, work = self._writer, self._work
+        writer, generation = self._writer, self._generation
         await _start(send, {"content-type": writer.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"})
         self._written_at = time.monotonic()
         await self._write_events(send, writer.start())
-        while work.backlog.chunks or not self._over:
-            if not work.backlog.chunks:
+        while generation.backlog.chunks or not self._over:
+            if not generation.backlog.chunks:
                 await self._wait_for_news(self._written_at + self._keep_alive_seconds - time.monotonic())
             await self._write_backlog(send, claim)
             if not self._over and time.monotonic() - self._written_at >= self._keep_alive_seconds:
                 await self._write(send, writer.keep_alive())
-        await self._write_events(send, writer.fail(self._failure) if self._failure else writer.finish(), work.scored)
+        await self._write_events(
+            send, writer.fail(self._failure) if self._failure else writer.finish(), generation.scored
+        )
         await self._write(send, b"" if self._failure else writer.end, more=False)
 
     async def _wait_for_news(self, seconds: float) -> None:
-        news = self._work.news
+        news = self._generation.news
         news.clear()
         timer = asyncio.get_running_loop().call_later(seconds, news.set)
         await news.wait()
         timer.cancel()
 
     async def _write_backlog(self, send: Send, claim: Claim) -> None:
-        backlog = self._work.take()
+        backlog = self._generation.take()
         events = (event for chunk in backlog.in_parts() for event in self._writer.add(chunk))
-        await self._write_events(send, events, heavy=self._work.scored or backlog.tokens > _LIGHT_TOKENS)
+        await self._write_events(send, events, heavy=self._generation.scored or backlog.tokens > _LIGHT_TOKENS)
         claim.release(backlog.chunks * sizes.CHUNK)  # the tokens still count, since a writer may keep them
 
     async def _write_events(self, send: Send, events: Iterable[Object], heavy: bool = False) -> None:

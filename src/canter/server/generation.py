@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from canter.api.protocol import Chunk, Prepared, Request
+from canter.api.protocol import Chunk, PreparedRequest, Request
 from canter.api.results import merge
 from canter.decoding.job import Usage
 from canter.server import sizes
@@ -41,7 +41,7 @@ class Backlog:
                 yield merge(chunks[start : start + _MERGED_CHUNKS])
 
 
-class Work:
+class Generation:
     """One body's requests. Their chunks gather here however slowly the client reads, so it holds up nobody."""
 
     def __init__(self, requests: Sequence[Request], preparer: Preparer, queue: Queue, metrics: Metrics) -> None:
@@ -78,9 +78,15 @@ class Work:
         return backlog
 
     async def _gather(
-        self, request: Request, prepared: Prepared, first_index: int, claim: Claim, stream: bool, prepare_seconds: float
+        self,
+        request: Request,
+        prepared: PreparedRequest,
+        first_index: int,
+        claim: Claim,
+        stream: bool,
+        prepare_seconds: float,
     ) -> None:
-        async with aclosing(prepared.chunks(stream=stream, paced=True)) as chunks:
+        async with aclosing(self._preparer.backend.chunks(prepared, stream=stream, paced=True)) as chunks:
             async for chunk in chunks:
                 self.backlog.add(replace(chunk, index=first_index + chunk.index) if first_index else chunk)
                 claim.hold(sizes.of_chunk(request, chunk))

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from canter.api.logs import plain_text
 from canter.api.protocol import Backend
 from canter.decoding.job import Usage
-from canter.server.budget import Budget
+from canter.server.budget import MemoryBudget
 from canter.server.failures import logger
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -39,7 +39,7 @@ def summary(usages: Sequence[Usage]) -> str:
 
 
 class Metrics:
-    def __init__(self, backend: Backend, budget: Budget) -> None:
+    def __init__(self, backend: Backend, budget: MemoryBudget) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_LoadCollector(backend, budget))
         ProcessCollector(registry=self.registry)
@@ -74,7 +74,7 @@ class Metrics:
 
 
 class _LoadCollector(Collector):
-    def __init__(self, backend: Backend, budget: Budget) -> None:
+    def __init__(self, backend: Backend, budget: MemoryBudget) -> None:
         self._backend = backend
         self._budget = budget
 

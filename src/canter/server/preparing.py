@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from canter.api.lanes import GrammarLanes, Lane
 from canter.api.options import CONSTRAINTS
-from canter.api.protocol import Backend, Chat, Completion, Prepared, Request
+from canter.api.protocol import Backend, Chat, Completion, PreparedRequest, Request
+from canter.api.threads import GrammarPools, ThreadPool
 from canter.errors import RequestError
 from canter.server import sizes
 from canter.server.budget import Claim
@@ -18,10 +18,10 @@ _SHORT_BYTES = 1 << 18  # held by a request whose prompt is tokenized within som
 
 class Preparer:
     def __init__(self, backend: Backend, settings: Settings) -> None:
-        self._backend = backend
+        self.backend = backend
         self._settings = settings
-        self._short, self._long = Lane(8), Lane(2)
-        self._grammars = GrammarLanes()
+        self._short, self._long = ThreadPool(8), ThreadPool(2)
+        self._grammars = GrammarPools()
 
     def settled(self, requests: Sequence[Request], key: str | None) -> list[Request]:
         """One body's requests as one group, with the server's defaults, and kept apart from other keys' prefixes."""
@@ -30,14 +30,14 @@ class Preparer:
             replace(each, options=self._settings.with_defaults(each.options, key), group=group) for each in requests
         ]
 
-    async def prepare(self, requests: Sequence[Request], claim: Claim) -> list[Prepared]:
+    async def prepare(self, requests: Sequence[Request], claim: Claim) -> list[PreparedRequest]:
         """One at a time, so that a batch takes one thread, and others' turns come between its own."""
-        lane = self._lane(requests[0], claim)  # a batch differs only in its prompts
+        pool = self._pool(requests[0], claim)  # a batch differs only in its prompts
         needed = claim.bytes
         batch = []
         for index, request in enumerate(requests):
             try:
-                prepared = await lane.run(self._backend.prepare, request)
+                prepared = await pool.run(self.backend.prepare, request)
             except RequestError as error:
                 if len(requests) > 1 and error.field in ("prompt", None):
                     error.args = (f"prompt[{index}]: {error}",)
@@ -49,19 +49,19 @@ class Preparer:
             batch.append(prepared)
         return batch
 
-    def _lane(self, request: Request, claim: Claim) -> Lane:
+    def _pool(self, request: Request, claim: Claim) -> ThreadPool:
         options, given = request.options, request.input
         sources = [value for name, value in options.items() if name in CONSTRAINTS]
         if isinstance(given, Chat) and given.tools and (sources or _constrains_calls(given)):
             sources.append(given.tools)
         if sources:
-            return self._grammars.lane_for(*sources)
+            return self._grammars.pool_for(*sources)
         return self._short if claim.bytes <= _SHORT_BYTES else self._long
 
     def _answer_size(self, request: Request, prompt_length: int) -> int:
         """At the length that was asked for. An answer with none is only counted as it grows."""
         options, given = request.options, request.input
-        room = self._backend.info.context - prompt_length
+        room = self.backend.info.context - prompt_length
         if (max_tokens := options.get("max_tokens")) is not None:
             generated = min(max_tokens, room)
         else:
@@ -76,6 +76,6 @@ class Preparer:
 
 
 def _constrains_calls(chat: Chat) -> bool:
-    """Whether calls are likely to be held to a grammar. It only picks a lane, so a wrong guess costs only time."""
+    """Whether calls are likely to be held to a grammar. It only picks a pool, so a wrong guess costs only time."""
     strict = any(tool.get("function", {}).get("strict") for tool in chat.tools)
     return strict or chat.tool_choice not in ("auto", "none") or not chat.parallel_tool_calls

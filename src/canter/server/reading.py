@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
-from canter.api.lanes import Lane
+from canter.api.threads import ThreadPool
 from canter.server import sizes
 from canter.server.bodies import Body
 from canter.server.budget import Claim
@@ -22,7 +22,7 @@ _MAX_STRUCTURES = 500_000  # Python runs nothing else while the parser builds th
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(body: type[B], request: Request, settings: Settings, parsing: Lane) -> B:
+async def read_body(body: type[B], request: Request, settings: Settings, parsing: ThreadPool) -> B:
     claim: Claim = request.scope["canter.claim"]
     data = bytearray()
     try:

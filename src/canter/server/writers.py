@@ -60,7 +60,7 @@ class Writer(ABC):
 
 
 @dataclass
-class Block:
+class ContentBlock:
     """A run of reasoning, of text, or of one tool call's arguments."""
 
     kind: Literal["reasoning", "text", "call"]
@@ -82,18 +82,18 @@ class BlockWriter(Writer):
 
     def __init__(self, backend: Backend, body: GenerationBody) -> None:
         super().__init__(backend, body)
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.last = Chunk()
         self._held: list[ToolCallDelta] = []
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterable[Object]: ...
+    def opened(self, block: ContentBlock) -> Iterable[Object]: ...
 
     @abstractmethod
-    def extended(self, block: Block, piece: str) -> Iterable[Object]: ...
+    def extended(self, block: ContentBlock, piece: str) -> Iterable[Object]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterable[Object]: ...
+    def closed(self, block: ContentBlock) -> Iterable[Object]: ...
 
     @abstractmethod
     def reply(self) -> Object:
@@ -135,7 +135,7 @@ class BlockWriter(Writer):
         if not self.blocks or self.blocks[-1].kind != kind or new_call:
             if self.blocks:
                 yield from self.closed(self.blocks[-1])
-            self.blocks.append(Block(kind, len(self.blocks), new_call))
+            self.blocks.append(ContentBlock(kind, len(self.blocks), new_call))
             yield from self.opened(self.blocks[-1])
         if piece:
             self.blocks[-1].pieces.append(piece)

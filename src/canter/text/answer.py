@@ -4,10 +4,10 @@ import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from canter.text.pieces import Pieces
 from canter.text.reasoning import Reasoning
 from canter.text.rules import Rules
 from canter.text.scanner import Markers, Reading, Scanner
+from canter.text.spellings import Spellings
 from canter.text.tools.calls import CallFormat, Delta
 from canter.text.tools.function import Function
 from canter.text.tools.grammar import AnswerGrammar
@@ -59,10 +59,10 @@ class AnswerFormat:
 class AnswerParser:
     """Holds back whatever might yet prove to be part of a character, a stop string or a marker."""
 
-    def __init__(self, pieces: Pieces, answer_format: AnswerFormat) -> None:
+    def __init__(self, spellings: Spellings, answer_format: AnswerFormat) -> None:
         self.stop: str | None = None  # the stop string that ended it
         self.called = False
-        self._pieces = pieces
+        self._spellings = spellings
         self._answer_format = answer_format
         self._opening = answer_format.opens_turn and not answer_format.constrained
         self._undecoded = b""
@@ -76,9 +76,9 @@ class AnswerParser:
 
     def add(self, token: int) -> bool:
         """Take the next token, and say whether the answer goes on."""
-        piece = self._pieces[token]
+        piece = self._spellings[token]
         if self._opening and piece:
-            self._opening, piece = False, self._pieces.opening(token)
+            self._opening, piece = False, self._spellings.opening(token)
         data = self._undecoded + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._undecoded = data[used:]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from canter.text.tokenizer import Tokenizer
 
 
-class Pieces(dict[int, bytes]):
+class Spellings(dict[int, bytes]):
     """Token ids to bytes, filled as it is used. Grammars and parsers both read this, so they see the same text.
 
     Control tokens add nothing, unless their text is one of `shown`. Nor do the logits that pad a model's vocabulary.
@@ -16,19 +16,20 @@ class Pieces(dict[int, bytes]):
         self.shown = frozenset(shown)
 
     def __missing__(self, token: int) -> bytes:
-        piece = self.tokenizer.token_bytes(token)
-        if self.tokenizer.is_control(token) and piece.decode(errors="replace") not in self.shown:
-            piece = b""
-        self[token] = piece
-        return piece
+        spelling = self.tokenizer.token_bytes(token)
+        if self.tokenizer.is_control(token) and spelling.decode(errors="replace") not in self.shown:
+            spelling = b""
+        self[token] = spelling
+        return spelling
 
-    def showing(self, texts: Iterable[str]) -> "Pieces":
+    def showing(self, texts: Iterable[str]) -> "Spellings":
         """With the control tokens among `texts` shown too, so that one can be a stop string."""
         ids = {text: self.tokenizer.token_id(text) for text in texts}
         controls = {text for text, token in ids.items() if token is not None and self.tokenizer.is_control(token)}
-        return Pieces(self.tokenizer, self.shown | controls) if controls else self
+        return Spellings(self.tokenizer, self.shown | controls) if controls else self
 
     def opening(self, token: int) -> bytes:
         """As the first token of a text, where the space that SentencePiece puts before every word is not meant."""
-        piece = self[token]
-        return piece[1:] if piece.startswith(b" ") and not self.tokenizer.decode([token]).startswith(" ") else piece
+        spelling = self[token]
+        added = spelling.startswith(b" ") and not self.tokenizer.decode([token]).startswith(" ")
+        return spelling[1:] if added else spelling

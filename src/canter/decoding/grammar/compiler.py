@@ -18,12 +18,12 @@ from canter.decoding.grammar.limits import OverLimit, check_cost, serialized
 from canter.decoding.grammar.matcher import Grammar, check, new_matcher
 from canter.decoding.grammar.sets import Sets, has_sets, unmarked
 from canter.decoding.grammar.shared import Room, SharedGrammar
-from canter.decoding.grammar.vocabulary import Vocabulary
+from canter.decoding.grammar.vocabulary import TokenIndex
 from canter.errors import RequestError, UnsupportedError
 from canter.text.answer import AnswerFormat, ToolUse
-from canter.text.pieces import Pieces
 from canter.text.rules import check_size
 from canter.text.schema import outline, unenforced
+from canter.text.spellings import Spellings
 from canter.text.tools.function import Function
 
 _MAX_WARNING = 1_000  # characters
@@ -33,13 +33,13 @@ _log = getLogger(__package__)
 class Grammars:
     """Compiles grammars for one model. Safe to call from many threads."""
 
-    def __init__(self, pieces: Pieces, logits: int, end_tokens: Collection[int]) -> None:
-        self._pieces = pieces
+    def __init__(self, spellings: Spellings, logits: int, end_tokens: Collection[int]) -> None:
+        self._spellings = spellings
         self._logits = logits
         self._end_tokens = end_tokens
         self._cache = GrammarCache()
         self._lock = threading.RLock()
-        self._vocabulary: Vocabulary | None = None
+        self._vocabulary: TokenIndex | None = None
         self._tokenizer: LLTokenizer | None = None
 
     def prepare(self) -> None:
@@ -47,10 +47,10 @@ class Grammars:
         if self._end_tokens:
             self._indexed()
 
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> TokenIndex:
         with self._lock:
             if self._vocabulary is None:
-                self._vocabulary = Vocabulary(self._pieces, self._logits, self._end_tokens)
+                self._vocabulary = TokenIndex(self._spellings, self._logits, self._end_tokens)
             return self._vocabulary
 
     def compile(self, answer_format: AnswerFormat, field: str | None, value: Any) -> Constraint:

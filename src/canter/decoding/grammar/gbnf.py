@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from reprlib import repr as brief
 
-from canter.decoding.grammar.vocabulary import Vocabulary
+from canter.decoding.grammar.vocabulary import TokenIndex
 
 Ranges = list[tuple[int, int]]  # in order, apart, and each with both its ends
 
@@ -60,27 +60,27 @@ class Repeat:
 
 
 @dataclass(eq=False)
-class Choice:
+class Alternation:
     """A group or a rule. Each use of a rule is the same object."""
 
     sequences: list[list["Node"]] = field(default_factory=lambda: [[]])
 
 
-Node = Text | Characters | Tokens | Repeat | Choice
+Node = Text | Characters | Tokens | Repeat | Alternation
 
 
-def parse(source: str, vocabulary: Vocabulary) -> Choice:
+def parse(source: str, vocabulary: TokenIndex) -> Alternation:
     """The rule `root`. A rule runs until the next begins, so it may have line breaks where llama.cpp takes none."""
-    rules: dict[str, Choice] = {}
+    rules: dict[str, Alternation] = {}
     defined: set[str] = set()
-    groups: list[Choice] = []  # a rule, and the groups that are open in it
+    groups: list[Alternation] = []  # a rule, and the groups that are open in it
     for kind, text in _tokens(source):
         if kind in ("defines", "end") and len(groups) > 1:
             raise ValueError("a ( is not closed")
         if kind == "end":
             break
         if kind == "defines":
-            groups = [rules.setdefault(text, Choice())]
+            groups = [rules.setdefault(text, Alternation())]
             groups[0].sequences = [[]]  # the last definition counts
             defined.add(text)
             continue
@@ -89,7 +89,7 @@ def parse(source: str, vocabulary: Vocabulary) -> Choice:
         sequence = groups[-1].sequences[-1]
         match kind, text:
             case "name", _:
-                sequence.append(rules.setdefault(text, Choice()))
+                sequence.append(rules.setdefault(text, Alternation()))
             case "text", _:
                 sequence.append(_text(text))
             case "characters", _:
@@ -103,7 +103,7 @@ def parse(source: str, vocabulary: Vocabulary) -> Choice:
             case "sign", "|":
                 groups[-1].sequences.append([])
             case "sign", "(":
-                groups.append(Choice())
+                groups.append(Alternation())
                 sequence.append(groups[-1])
             case "sign", ")" if len(groups) > 1:
                 groups.pop()
@@ -149,12 +149,12 @@ def _characters(written: str) -> Characters | Text:
     return Characters(_without(_UNICODE, excluded))
 
 
-def _token_ids(written: str, vocabulary: Vocabulary) -> Tokens:
+def _token_ids(written: str, vocabulary: TokenIndex) -> Tokens:
     """`<[7]>`, `<[7,10-20]>` or a token's own `<name>`. After `!`, any other token."""
     name = written.removeprefix("!")
     if re.fullmatch(r"<\[[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*\]>", name):
         ranges = [(int(first), int(last or first)) for first, last in re.findall("([0-9]+)(?:-([0-9]+))?", name)]
-    elif (token := vocabulary.pieces.tokenizer.token_id(name)) is not None:
+    elif (token := vocabulary.spellings.tokenizer.token_id(name)) is not None:
         ranges = [(token, token)]
     else:
         raise ValueError(f"{brief(name)} is not one of this model's tokens")

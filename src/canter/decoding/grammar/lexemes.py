@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
-from canter.decoding.grammar.gbnf import Characters, Choice, Node, Repeat, Text, Tokens
-from canter.decoding.grammar.overruns import Budget, OverBudget, overruns
+from canter.decoding.grammar.gbnf import Alternation, Characters, Node, Repeat, Text, Tokens
+from canter.decoding.grammar.overruns import OverBudget, SearchBudget, overruns
 
 _NO_CHARACTER = r"/[^\x00-\x{10FFFF}]/"
 
 
-def lark(root: Choice) -> str:
+def lark(root: Alternation) -> str:
     nodes = _reachable(root)
     terminals = _regular(nodes)
     try:
-        budget = Budget()
+        budget = SearchBudget()
         while root not in terminals and (overrunning := overruns(root, terminals, budget)):
             terminals -= overrunning
     except OverBudget:
@@ -30,7 +30,7 @@ def lark(root: Choice) -> str:
 
 
 def _parts(node: Node) -> list[Node]:
-    if isinstance(node, Choice):
+    if isinstance(node, Alternation):
         return [item for sequence in node.sequences for item in sequence]
     return [node.item] if isinstance(node, Repeat) else []
 
@@ -98,7 +98,7 @@ class _Writer:
 def _body(node: Node, write: Callable[[Node], str]) -> str:
     if isinstance(node, Repeat):
         return f"({write(node.item)}){{{node.least},{node.most or ''}}}" if node.most != 0 else '""'
-    assert isinstance(node, Choice)
+    assert isinstance(node, Alternation)
     return " | ".join(" ".join(map(write, sequence)) or '""' for sequence in node.sequences)
 
 

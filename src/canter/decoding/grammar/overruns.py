@@ -12,7 +12,7 @@ from itertools import count, pairwise
 from operator import or_
 from typing import TypeGuard
 
-from canter.decoding.grammar.gbnf import Characters, Choice, Node, Repeat, Text
+from canter.decoding.grammar.gbnf import Alternation, Characters, Node, Repeat, Text
 
 _MAX_STEPS = 1_000_000  # about a second
 _COUNTED = 8  # repeats that are written out
@@ -25,7 +25,7 @@ class OverBudget(Exception):
     pass
 
 
-class Budget:
+class SearchBudget:
     def __init__(self) -> None:
         self._left = _MAX_STEPS
 
@@ -35,7 +35,7 @@ class Budget:
             raise OverBudget
 
 
-def overruns(root: Choice, terminals: set[Node], budget: Budget) -> set[Node]:
+def overruns(root: Alternation, terminals: set[Node], budget: SearchBudget) -> set[Node]:
     automaton = _Automaton(root, terminals, budget)
     found: set[Node] = set()
     pending = [frozenset([automaton.start])]
@@ -50,7 +50,7 @@ def overruns(root: Choice, terminals: set[Node], budget: Budget) -> set[Node]:
     return found
 
 
-def _successors(moves: list[_Move], budget: Budget) -> set[frozenset[int]]:
+def _successors(moves: list[_Move], budget: SearchBudget) -> set[frozenset[int]]:
     """The sets of states that single bytes lead to."""
     targets: dict[int, set[int]] = defaultdict(set)
     for taken, state in moves:
@@ -70,7 +70,7 @@ def _successors(moves: list[_Move], budget: Budget) -> set[frozenset[int]]:
 class _Automaton:
     """Each use of a terminal has states of its own."""
 
-    def __init__(self, root: Choice, terminals: set[Node], budget: Budget) -> None:
+    def __init__(self, root: Alternation, terminals: set[Node], budget: SearchBudget) -> None:
         self.terminal_of: dict[int, Node] = {}
         self._terminals, self._budget = terminals, budget
         self._moves: dict[int, list[_Move]] = defaultdict(list)
@@ -121,7 +121,7 @@ class _Automaton:
         self._skips[last].append(after)
 
     def _build(self, node: Node, first: int, last: int) -> None:
-        if isinstance(node, Choice):
+        if isinstance(node, Alternation):
             for sequence in node.sequences:
                 self._sequence(sequence, first, last)
         elif _is_loop(node) and first not in self.terminal_of:
@@ -162,7 +162,7 @@ class _Automaton:
         while pending:
             self._budget.spend(1)
             match items := pending.pop():
-                case [Choice() as rule] if rule not in self._terminals:
+                case [Alternation() as rule] if rule not in self._terminals:
                     pending += [] if rule in seen else rule.sequences
                     seen.add(rule)
                 case _:
@@ -192,7 +192,7 @@ def _is_loop(node: Node) -> TypeGuard[Repeat]:
 
 
 def _unwrapped(terminal: Node) -> Node:
-    while isinstance(terminal, Choice) and [len(items) for items in terminal.sequences] == [1]:
+    while isinstance(terminal, Alternation) and [len(items) for items in terminal.sequences] == [1]:
         terminal = terminal.sequences[0][0]
     return terminal
 

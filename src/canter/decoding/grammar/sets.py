@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from canter.decoding.grammar.matcher import Grammar, check
-from canter.decoding.grammar.vocabulary import Vocabulary
+from canter.decoding.grammar.vocabulary import TokenIndex
 from canter.errors import RequestError
 from canter.text.schema.keywords import identity
 from canter.text.schema.narrowing import SET_MARK
@@ -73,7 +73,7 @@ class _Place(NamedTuple):
 class Sets:
     """A grammar whose sets hold no item twice."""
 
-    def __init__(self, grammar: Grammar, scout: LLMatcher, vocabulary: Vocabulary, place: _Place | None = None) -> None:
+    def __init__(self, grammar: Grammar, scout: LLMatcher, vocabulary: TokenIndex, place: _Place | None = None) -> None:
         self._grammar, self._scout, self._vocabulary = grammar, scout, vocabulary
         self._place = place or _Place()
 
@@ -100,7 +100,7 @@ class Sets:
 
     def advance(self, token: int) -> None:
         self._grammar.advance(token)
-        if piece := b"" if token in self._vocabulary.end_tokens else self._vocabulary.pieces[token]:
+        if piece := b"" if token in self._vocabulary.end_tokens else self._vocabulary.spellings[token]:
             place = _read(self._place, piece, self._scout)
             if place is None:
                 raise RequestError(

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from canter.decoding.grammar import gbnf, lexemes
-from canter.decoding.grammar.vocabulary import Vocabulary
+from canter.decoding.grammar.vocabulary import TokenIndex
 from canter.errors import RequestError
 from canter.text.rules import check_size
 from canter.text.schema import json_value
@@ -44,7 +44,7 @@ def _model_schema(model: Any) -> Any:
     return model.model_json_schema() if replaced else model.model_json_schema(schema_generator=Exact)
 
 
-def lark(field: str, value: Any, vocabulary: Vocabulary) -> str:
+def lark(field: str, value: Any, vocabulary: TokenIndex) -> str:
     """`value` comes from `plain`."""
     if field == "json_schema":
         return f"start: {json_value(value)}"
@@ -63,14 +63,14 @@ def _from_regex(regex: str) -> str:
     return f"start: /{regex_to_lark(regex, use_ascii='dw')}/" if regex else 'start: ""'
 
 
-def _from_grammar(text: str, vocabulary: Vocabulary) -> str:
+def _from_grammar(text: str, vocabulary: TokenIndex) -> str:
     source = _from_gbnf(text, vocabulary) if is_gbnf(text) else re.sub(r"\r\n?", "\n", text)
     if sum(map(source.count, ":([")) > _MAX_PARTS:
         raise RequestError(f"grammar is over the limit of {_MAX_PARTS:,} rules and opening brackets", "grammar")
     return source
 
 
-def _from_gbnf(text: str, vocabulary: Vocabulary) -> str:
+def _from_gbnf(text: str, vocabulary: TokenIndex) -> str:
     if text.count("::=") > _MAX_GBNF_RULES:
         raise RequestError(f"grammar is over the limit of {_MAX_GBNF_RULES:,} rules in GBNF", "grammar")
     try:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from functools import cached_property
 
-from canter.text.pieces import Pieces
+from canter.text.spellings import Spellings
 
 _SPECIAL = b"\xff"  # llguidance never takes a token that starts with this byte for text
 # llguidance has all forced text tokenized again for each token, but enforces only the first token of the result. It
@@ -12,21 +12,21 @@ _SPECIAL = b"\xff"  # llguidance never takes a token that starts with this byte 
 _FORCED_TOKENS = 24
 
 
-class Vocabulary:
+class TokenIndex:
     """Each logit's bytes, as the answer's parser will see them. llguidance's `TokenizerWrapper` reads this too."""
 
-    def __init__(self, pieces: Pieces, logits: int, end_tokens: Collection[int]) -> None:
-        self.pieces = pieces
+    def __init__(self, spellings: Spellings, logits: int, end_tokens: Collection[int]) -> None:
+        self.spellings = spellings
         self.end_tokens = end_tokens
-        tokenizer = pieces.tokenizer
+        tokenizer = spellings.tokenizer
         tokenizer.prepare()  # or the engine's thread would be the one to wait for it
         self.bos_token_id = None
         self.eos_token_id = min(end_tokens, default=0)
         self.tokens = []
         for token in range(logits):
-            is_text = token not in end_tokens and pieces[token]
+            is_text = token not in end_tokens and spellings[token]
             self.tokens.append(
-                pieces[token] if is_text else _SPECIAL + (tokenizer.token_bytes(token) or b"<[%d]>" % token)
+                spellings[token] if is_text else _SPECIAL + (tokenizer.token_bytes(token) or b"<[%d]>" % token)
             )
         self._bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
         self._matching: dict[bytes, list[int]] = {}
@@ -45,10 +45,10 @@ class Vocabulary:
         data = text.encode()
         # Text at the start gains a space from SentencePiece, and text after a newline does not.
         for lead in ("", "\n"):
-            tokens = self.pieces.tokenizer.encode(lead + text)
-            pieces = [self.tokens[token] if token < len(self.tokens) else _SPECIAL for token in tokens]
+            tokens = self.spellings.tokenizer.encode(lead + text)
+            spellings = [self.tokens[token] if token < len(self.tokens) else _SPECIAL for token in tokens]
             for start in range(3 if lead else 1):
-                if b"".join(pieces[start:]) == data:
+                if b"".join(spellings[start:]) == data:
                     return tokens[start:]
         return [self._bytes.get(byte, self.eos_token_id) for byte in data]  # a grammar refuses that end token
 

@@ -21,12 +21,12 @@ from canter.server.dialects.conversation import (
     tool_call,
     with_effort,
 )
-from canter.server.dialects.tools import Function, HostedTool, named_tool
+from canter.server.dialects.tools import FunctionBody, HostedTool, named_tool
 from canter.server.failures import Failure
 from canter.server.options import GenerationBody, range_of
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
-from canter.server.writers import Block, BlockWriter, encode, new_id, parse_unfinished
+from canter.server.writers import BlockWriter, ContentBlock, encode, new_id, parse_unfinished
 
 
 class ThinkingBlock(Body):
@@ -71,7 +71,7 @@ class ClientTool(Body):
         description = self.description
         if self.input_examples:
             description = f"{description or ''}\nExamples of input: {encode(self.input_examples).decode()}".lstrip()
-        return Function(
+        return FunctionBody(
             name=self.name, description=description, parameters=self.input_schema, strict=self.strict
         ).to_tool()
 
@@ -231,14 +231,14 @@ class MessageWriter(BlockWriter):
     def start(self) -> Iterable[Object]:
         return [{"type": "message_start", "message": self.reply()}]
 
-    def opened(self, block: Block) -> Iterator[Object]:
+    def opened(self, block: ContentBlock) -> Iterator[Object]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def extended(self, block: Block, piece: str) -> Iterator[Object]:
+    def extended(self, block: ContentBlock, piece: str) -> Iterator[Object]:
         kind, field = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: piece}}
 
-    def closed(self, block: Block) -> Iterator[Object]:
+    def closed(self, block: ContentBlock) -> Iterator[Object]:
         yield {"type": "content_block_stop", "index": block.index}
 
     def finish(self) -> Iterable[Object]:
@@ -277,7 +277,7 @@ class MessageWriter(BlockWriter):
         }
 
 
-def _content(block: Block) -> Object:
+def _content(block: ContentBlock) -> Object:
     if call := block.call:
         return {"type": "tool_use", "id": call.id, "name": call.name, "input": parse_unfinished(block.text)}
     if block.kind == "reasoning":

@@ -24,7 +24,7 @@ from canter.server.dialects.conversation import (
 )
 from canter.server.dialects.tools import (
     Custom,
-    Function,
+    FunctionBody,
     FunctionTool,
     HostedTool,
     custom_arguments,
@@ -160,7 +160,7 @@ class ChatBody(ScoringBody, ChoicesBody):
         return tools, choice if isinstance(choice, str) else named_tool(_callable([choice])[0].name)
 
 
-def _callable(tools: Iterable[ChatTool]) -> list[Function | Custom]:
+def _callable(tools: Iterable[ChatTool]) -> list[FunctionBody | Custom]:
     return [
         tool.function if isinstance(tool, FunctionTool) else tool.custom
         for tool in tools

@@ -20,7 +20,7 @@ from canter.server.failures import Failure
 from canter.server.options import ScoringBody, range_of
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
-from canter.server.writers import Block, BlockWriter, new_id, parse_unfinished
+from canter.server.writers import BlockWriter, ContentBlock, new_id, parse_unfinished
 
 
 class TextFormat(ResponseFormat):
@@ -102,14 +102,14 @@ class ResponseWriter(BlockWriter):
             self._unsent += self.logprobs(chunk.tokens)
         return super().add(chunk)
 
-    def opened(self, block: Block) -> Iterator[Object]:
+    def opened(self, block: ContentBlock) -> Iterator[Object]:
         empty: Object = {} if block.call else {"content": []}
         item = self._item(block) | empty | {"status": "in_progress"}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if not block.call:
             yield self._event("content_part.added", **self._place(block), part=self._part(block))
 
-    def extended(self, block: Block, piece: str) -> Iterator[Object]:
+    def extended(self, block: ContentBlock, piece: str) -> Iterator[Object]:
         if block.call and self._tool_type(block) != "function":
             return  # its input is known once all its arguments are
         fields = self._place(block)
@@ -117,7 +117,7 @@ class ResponseWriter(BlockWriter):
             fields["logprobs"] = self._give_logprobs(block)
         yield self._event(f"{_EVENTS[block.kind]}.delta", **fields, delta=piece)
 
-    def closed(self, block: Block) -> Iterator[Object]:
+    def closed(self, block: ContentBlock) -> Iterator[Object]:
         done, place = f"{_EVENTS[block.kind]}.done", self._place(block)
         if block.call:
             match self._call(block):
@@ -177,7 +177,7 @@ class ResponseWriter(BlockWriter):
             }
         return reply
 
-    def _give_logprobs(self, block: Block) -> list[Object]:
+    def _give_logprobs(self, block: ContentBlock) -> list[Object]:
         logprobs, self._unsent = self._unsent, []
         self._logprobs.setdefault(block.index, []).extend(logprobs)
         return logprobs
@@ -189,24 +189,24 @@ class ResponseWriter(BlockWriter):
     def _event(self, event: str, /, **fields: Any) -> Object:
         return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _place(self, block: Block) -> Object:
+    def _place(self, block: ContentBlock) -> Object:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return place if block.call else place | {"content_index": 0}
 
-    def _part(self, block: Block) -> Object:
+    def _part(self, block: ContentBlock) -> Object:
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": block.text}
         logprobs = self._logprobs.get(block.index, [])
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
-    def _tool_type(self, block: Block) -> str:
+    def _tool_type(self, block: ContentBlock) -> str:
         offer = block.call and self._body.toolbox.offers.get(block.call.name or "")
         return offer.tool.type if offer else "function"
 
-    def _call(self, block: Block) -> Object:
+    def _call(self, block: ContentBlock) -> Object:
         """A call as the client offered its tool."""
         assert block.call and block.call.name
         offer = self._body.toolbox.offers.get(block.call.name)
@@ -223,7 +223,7 @@ class ResponseWriter(BlockWriter):
                 }
         return call | {"type": "function_call", "arguments": block.text}
 
-    def _item(self, block: Block) -> Object:
+    def _item(self, block: ContentBlock) -> Object:
         cut_off = block is self.blocks[-1] and self.last.finish_reason == "length"
         item: Object = {"id": self._item_id(block), "status": "incomplete" if cut_off else "completed"}
         if block.call:

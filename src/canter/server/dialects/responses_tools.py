@@ -8,12 +8,12 @@ from pydantic import Field
 
 from canter.errors import RequestError
 from canter.server.bodies import MAX_ITEMS, Body, ByType, Many, Object
-from canter.server.dialects.tools import Custom, Function, HostedTool, named_tool
+from canter.server.dialects.tools import Custom, FunctionBody, HostedTool, named_tool
 
 Address: TypeAlias = tuple[str | None, str]  # a tool's namespace and name
 
 
-class ResponseFunction(Function):
+class ResponseFunction(FunctionBody):
     type: Literal["function"]
 
 
@@ -21,7 +21,7 @@ class ResponseCustom(Custom):
     type: Literal["custom"]
 
 
-class ToolSearch(Function):
+class ToolSearch(FunctionBody):
     """Finds more tools. It is hosted unless the client says that it does the search itself."""
 
     type: Literal["tool_search"]
@@ -29,7 +29,7 @@ class ToolSearch(Function):
     execution: Literal["server", "client"] = "server"
 
     def to_tool(self) -> Object:
-        return Function(name=self.name, description=self.description, parameters=self.parameters).to_tool()
+        return FunctionBody(name=self.name, description=self.description, parameters=self.parameters).to_tool()
 
 
 class Namespace(Body):
@@ -48,14 +48,14 @@ class ChosenTool(Body):
     namespace: str | None = None
 
 
-class AllowedChoice(Body):
+class AllowedResponseTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Many[ChosenTool]
 
 
 ToolChoice: TypeAlias = Annotated[
-    Literal["auto", "none", "required"] | AllowedChoice | ChosenTool, Field(union_mode="left_to_right")
+    Literal["auto", "none", "required"] | AllowedResponseTools | ChosenTool, Field(union_mode="left_to_right")
 ]
 
 
@@ -99,7 +99,7 @@ class Toolbox:
         """The tools and the choice, as the backend takes them."""
         if isinstance(choice, str):
             return _functions(self.offers), choice
-        if isinstance(choice, AllowedChoice):
+        if isinstance(choice, AllowedResponseTools):
             chosen = {_address(tool) for tool in choice.tools}
             return _functions({name: each for name, each in self.offers.items() if each.is_among(chosen)}), choice.mode
         if choice.type not in ("function", "custom") or not choice.name:

@@ -12,19 +12,22 @@ from canter.server.writers import parse_unfinished
 _VENDOR_DEFINED = re.compile(r"apply_patch|bash|browser|computer|local_shell|memory|shell|text_editor")
 
 
-class Function(Body):
+class FunctionBody(Body):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Object | None = None
     strict: bool | None = None
 
     def to_tool(self) -> Object:
-        return {"type": "function", "function": self.model_dump(include=set(Function.model_fields), exclude_none=True)}
+        return {
+            "type": "function",
+            "function": self.model_dump(include=set(FunctionBody.model_fields), exclude_none=True),
+        }
 
 
 class FunctionTool(Body):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionBody
 
 
 class CustomGrammar(Body):
@@ -53,7 +56,9 @@ class Custom(Body):
         elif rule.definition:  # a schema has no way to hold a string to a grammar
             text["description"] += f" It must follow this Lark grammar:\n{rule.definition}"
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Function(name=self.name, description=self.description, parameters=parameters, strict=strict).to_tool()
+        return FunctionBody(
+            name=self.name, description=self.description, parameters=parameters, strict=strict
+        ).to_tool()
 
 
 def custom_arguments(text: str) -> Object:
