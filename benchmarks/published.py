@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -73,7 +75,7 @@ class Model:
         shapes = {"attn_output": (width, queries)}
         if self.architecture in ("phi3", "gpt2"):
             return shapes | {"attn_qkv": (queries + 2 * keys, width)}
-        gates = queries if self.architecture.startswith("qwen35") else 0
+        gates = queries if "ssm.inner_size" in self.more else 0
         shapes |= {"attn_q": (queries + gates, width), "attn_k": (keys, width), "attn_v": (keys, width)}
         if self.architecture == "olmoe":
             shapes |= {"attn_q_norm": (queries,), "attn_k_norm": (keys,)}
@@ -133,12 +135,60 @@ class Model:
             return gated("", self.mlp_width)
         count, hidden = self.more["expert_count"], self.more["expert_feed_forward_length"]
         shapes = {"ffn_gate_inp": (count, self.width)} | gated("_exps", hidden, count)
-        if self.architecture == "qwen35moe":
+        if "expert_shared_feed_forward_length" in self.more:
             shapes |= gated("_shexp", self.more["expert_shared_feed_forward_length"])
             shapes["ffn_gate_inp_shexp"] = (self.width,)
         if self.architecture == "deepseek2":
             shapes |= gated("_shexp", hidden * self.more["expert_shared_count"]) | {"exp_probs_b.bias": (count,)}
         return shapes
+
+
+@dataclass(frozen=True)
+class Qwen4(Model):
+    """Its config is unpublished. The indexer and the mixers have transformers' defaults, and the table is cut down."""
+
+    head_rows: int = 100_003  # of each of the n-gram table's 16 heads; the model has about 10 million
+
+    def keys(self) -> dict[str, Any]:
+        return super().keys() | {
+            "hyper_connection.count": 4,
+            "hyper_connection.low_rank": 320,
+            "attention.indexer.head_count": 4,
+            "attention.indexer.key_length": 256,
+            "attention.indexer.top_k": 2048,
+            "attention.compress_ratios": [0 if self.recurrent(layer) else 4 for layer in range(self.layers)],
+            "embedding_length_per_layer_input": self.width // 16,
+            "ple.layers": [min(1, self.layers - 1)],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": 8,
+            "ple.conv_kernel": 4,
+            "ple.eos_token_id": 248_044,
+            "ple.layer_multipliers": np.array([23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071], np.uint64),
+            "ple.head_offsets": np.arange(16, dtype=np.uint64) * self.head_rows,
+            "ple.head_vocab_sizes": np.full(16, self.head_rows, np.uint64),
+        }
+
+    def tensors(self) -> Shapes:
+        streams, [layer] = 4 * self.width, self.keys()["ple.layers"]
+        more = self._stream_mixer("output_hc") | {"per_layer_token_embd": (16 * self.head_rows, self.width // 16)}
+        memory = {"key": (streams, self.width), "value": (self.width, self.width), "conv1d": (streams, 4)}
+        memory |= dict.fromkeys(("norm_key", "norm_query", "norm_conv"), (streams,))
+        more |= {f"blk.{layer}.ple_{name}": shape for name, shape in memory.items()}
+        shapes = super().tensors() | {f"{name}.weight": shape for name, shape in more.items()}
+        del shapes["output_norm.weight"]
+        return shapes
+
+    def _stream_mixer(self, name: str) -> Shapes:
+        streams = 4 * self.width
+        return {f"{name}_norm": (streams,), f"{name}_down": (320, streams), f"{name}_up": (streams, 320)}
+
+    def _norms(self) -> Shapes:
+        injections = dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (4, 4 * self.width))
+        return self._stream_mixer("hc_attn") | self._stream_mixer("hc_ffn") | injections
+
+    def _attention(self) -> Shapes:
+        indexer = {"q_proj": (4 * 256, self.width), "k_proj": (256, self.width), "q_norm": (256,), "k_norm": (256,)}
+        return super()._attention() | {f"indexer.{name}": shape for name, shape in indexer.items()}
 
 
 def experts(count: int, chosen: int, width: int) -> dict[str, Any]:
@@ -176,6 +226,8 @@ MODELS = {
     "qwen3.5-9b": Model("qwen35", 32, 4096, 12_288, 16, 4, 256, 248_320, False, delta_net(32)),
     "qwen3.5-35b-a3b": Model("qwen35moe", 40, 2048, 512, 16, 2, 256, 248_320, False,
                              delta_net(32) | experts(256, 8, 512) | {"expert_shared_feed_forward_length": 512}),
+    "qwen4-35b-a3b": Qwen4("qwen4exp", 40, 2048, 512, 16, 2, 256, 248_320, False,
+                           delta_net(32) | experts(256, 8, 512) | {"expert_shared_feed_forward_length": 512}),
     "qwen3-30b-a3b": Model("qwen3moe", 48, 2048, 6144, 32, 4, 128, 151_936, False, experts(128, 8, 768)),
     "olmoe-1b-7b": Model("olmoe", 16, 2048, 1024, 16, 16, 128, 50_304, False, experts(64, 8, 1024)),
     "gemma-2-2b": Model("gemma2", 26, 2304, 9216, 8, 4, 256, 256_000, True,

@@ -27,7 +27,7 @@ SPREAD = 0.02  # the weights' standard deviation, about that of trained ones
 DISTINCT = 65_521  # blocks in a tile; a prime, so that rows differ
 MIXES = ("Q4_0", "Q4_K_M")  # as llama-quantize makes them; any other format is given to every matrix
 NARROW = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are not whole blocks of 256
-NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "position_embd")
+NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d", "shortconv.conv", "position_embd")
 
 
 @cache
@@ -96,6 +96,11 @@ def write_gguf(name: str, mix: str, vocabulary: Path, output: Path, layers: int 
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     keys = {f"{model.architecture}.{key}": value for key, value in model.keys().items()}
     for key, value in (keys | padded_vocabulary(vocabulary, model.vocabulary)).items():
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(
+                key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType[value.dtype.name.upper()]
+            )
+            continue
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
 
