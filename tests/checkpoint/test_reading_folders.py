@@ -143,7 +143,7 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, changes, error, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"dtype": "F8_E4M3"}, "dtype = 'F8_E4M3' in tensor model.norm.weight"),
+        ({"dtype": "F8_E5M2"}, "dtype = 'F8_E5M2' in tensor model.norm.weight"),
         ({"shape": [63]}, "offsets disagree"),
         ({"data_offsets": [1 << 40, (1 << 40) + 128]}, "cut off"),
         ({"data_offsets": [-128, 0]}, "data_offsets"),

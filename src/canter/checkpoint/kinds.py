@@ -37,11 +37,7 @@ class HubCheckpoint:
             raise ModelError(f"{folder} has no config.json{advice}")
         keys = Metadata(read_json(path), str(path))
         if "quantization_config" in keys:
-            method = keys.nested("quantization_config").text("quant_method", "unnamed")
-            raise UnsupportedError(
-                f"{path} has a quantization_config ({method}), which is not supported; "
-                "use a GGUF of the model, or its float weights with --quantize"
-            )
+            _check_quantization(keys.nested("quantization_config"))
         return cls(name, folder, keys)
 
     @property
@@ -63,6 +59,18 @@ class HubCheckpoint:
     def generation(self) -> GenerationConfig:
         path = self.folder / "generation_config.json"
         return generation.from_hub(Metadata(read_json(path) if path.exists() else {}, str(path)), self.keys)
+
+
+def _check_quantization(keys: Metadata) -> None:
+    """FP8 with one factor for each matrix is the only kind that runs."""
+    method = keys.text("quant_method", "unnamed")
+    if method == "fp8" and keys.values.get("weight_block_size", (128, 128)) is None:
+        return
+    kind = "fp8 in blocks" if method == "fp8" else method
+    raise UnsupportedError(
+        f"{keys.origin} has a quantization_config ({kind}), which is not supported; "
+        "use a GGUF of the model, or its float weights with --quantize"
+    )
 
 
 @dataclass(frozen=True)

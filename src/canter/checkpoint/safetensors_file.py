@@ -19,7 +19,7 @@ from canter.quant import FORMATS, Format, Weight
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
 MOST_OFFSET = 1 << 62
-FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
+FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16", "F8_E4M3")}
 
 
 def adapter_refusal(place: str | Path) -> UnsupportedError:

@@ -16,7 +16,9 @@ Norm = Callable[[Tensor, Scope, str, Config], Tensor]
 
 
 def embed_tokens(weights: Scope, config: Config) -> Tensor:
-    return embed(weights["token_embd.weight"], config.vocabulary, config.width)
+    rows = embed(weights["token_embd.weight"], config.vocabulary, config.width)
+    factor = weights.factor("token_embd")
+    return rows if factor is None else _times(rows, factor)
 
 
 def vector(weights: Scope, name: str, width: int) -> Tensor:
@@ -24,7 +26,16 @@ def vector(weights: Scope, name: str, width: int) -> Tensor:
 
 
 def project(x: Tensor, weights: Scope, name: str, outputs: int) -> Tensor:
-    return linear(x, weights.shaped(f"{name}.weight", outputs, x.width), weights.get(f"{name}.bias"))
+    matrix, bias = weights.shaped(f"{name}.weight", outputs, x.width), weights.get(f"{name}.bias")
+    if (factor := weights.factor(name)) is None:
+        return linear(x, matrix, bias)
+    scaled = _times(linear(x, matrix), factor)
+    return scaled + bias if bias else scaled
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    """A constant would be compiled in, and then no two layers could share their kernels."""
+    return x * Weight.of("a matrix's factor", np.full(x.width, factor))
 
 
 def short_convolution(x: Tensor, weights: Scope, name: str, taps: int) -> Tensor:

@@ -44,7 +44,12 @@ def unfused(weights: NamedWeights, config: Config) -> NamedWeights:
 
 
 def unfuse(weights: NamedWeights, prefix: str, name: str, parts: Mapping[str, int], groups: int = 1) -> None:
-    """If a layer has this fused matrix, put its parts in its place as `split` makes them; and so with its bias."""
+    """If a layer has this fused matrix, put its parts in its place as `split` makes them; and so with its bias.
+
+    Its parts all have its factor.
+    """
+    if f"{prefix}{name}.weight" in weights and (scale := weights.pop(f"{prefix}{name}.scale", None)):
+        weights |= {f"{prefix}{part}.scale": scale for part in parts}
     for kind in ("weight", "bias"):
         if whole := weights.pop(f"{prefix}{name}.{kind}", None):
             for part, weight in split(whole, parts, groups).items():

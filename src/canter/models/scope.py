@@ -26,6 +26,13 @@ class Scope:
             return weight
         raise ModelError(f"the model lacks the tensor {self.prefix}{name}")
 
+    def factor(self, name: str) -> float | None:
+        """The one number that the matrix `name` is to be multiplied by, if its file has taken one out."""
+        scale = self.tensors.get(f"{self.prefix}{name}.scale")
+        if scale is None or scale.rows * scale.columns != 1:
+            return None
+        return float(self[f"{name}.scale"].values().item())
+
     def shaped(self, name: str, *shape: int) -> Weight:
         expect(self[name], *shape)
         return self[name]

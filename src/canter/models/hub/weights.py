@@ -35,7 +35,10 @@ USUAL_NAMES = {
     "layers.{}.mlp.experts.{}.down_proj": "blk.{}.ffn_down_exps.{}",
 }
 _SAVED_FREQUENCIES = r"rotary_emb\.inv_freq$"  # older versions of transformers kept them among the weights
-_NAME = re.compile(r"(?:(?:model|language_model|transformer)\.){0,3}(?P<stem>.*?)(?:[._](?P<kind>weight|bias))?", re.S)
+_CALIBRATION = r"\.activation_scale$"  # for rounding activations to FP8, which Canter never does
+_KINDS = {"weight": "weight", "bias": "bias", "weight_scale_inv": "scale"}
+_WRAPPERS = r"(?:(?:model|language_model|transformer)\.){0,3}"
+_NAME = re.compile(rf"{_WRAPPERS}(?P<stem>.*?)(?:[._](?P<kind>{'|'.join(_KINDS)}))?", re.S)
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
 
@@ -50,7 +53,7 @@ def read_tensors(
     checkpoint: HubCheckpoint, config: Config, names: Mapping[str, str] | None = None, skipped: Sequence[str] = ()
 ) -> NamedWeights:
     """`names` adds to `USUAL_NAMES`. `skipped` has patterns for the stored tensors that are no part of this model."""
-    unwanted = re.compile("|".join([_SAVED_FREQUENCIES, *skipped]))
+    unwanted = re.compile("|".join([_SAVED_FREQUENCIES, _CALIBRATION, *skipped]))
     names = {**USUAL_NAMES, **(names or {})}
     weights: NamedWeights = {}
     for weight in checkpoint.weights(lambda name: not unwanted.search(name)).values():
@@ -76,7 +79,7 @@ def _rename(name: str, names: Mapping[str, str]) -> str:
     numbers = _NUMBER.findall(parts["stem"])
     if known is None or known.count("{}") != len(numbers):
         return name
-    return f"{known.format(*numbers)}.{parts['kind'] or 'weight'}"
+    return f"{known.format(*numbers)}.{_KINDS[parts['kind'] or 'weight']}"
 
 
 def _tie(weights: NamedWeights) -> None:
