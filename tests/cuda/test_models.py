@@ -5,7 +5,6 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from canter.decoding.noise import stream_of, uniform
 from canter.devices import cuda
 from canter.graph import ops, reference
 from canter.graph.batch import Tree
@@ -90,6 +89,4 @@ def test_sampling_from_a_vocabulary_of_a_real_size(emulation):
     with gpu_engine(graph, context=32) as engine:
         run(engine, *jobs)
     for each in jobs:
-        order, probabilities = test_sampling.distribution(logits[0], each.job.sampling)
-        rank, point = order.tolist().index(each.listener.ids[0]), uniform(stream_of(each.job.seed), 1)
-        assert probabilities[:rank].sum() - 1e-5 <= point <= probabilities[: rank + 1].sum() + 1e-5
+        test_sampling.assert_wins_its_race(each.listener.ids[0], logits[0], each.job, 1)

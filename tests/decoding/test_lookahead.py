@@ -156,16 +156,17 @@ def test_auto_guesses_what_a_grammar_forces():
 
 
 def test_what_auto_learns_is_bounded_and_holds_no_text_for_others(monkeypatch):
-    monkeypatch.setattr("canter.lookahead.auto.MOST_PREDICTIONS", 100)
+    monkeypatch.setattr("canter.lookahead.sources.MOST_PREDICTIONS", 100)
     drafter, sizes = Auto(JacobiSettings()), []
 
     def model(text):
-        sizes.extend(len(each.predictions) for each in drafter._texts.values())
+        sizes.extend(len(each.predictions) for each in drafter._sources.values())
         return len(text)
 
     play(drafter, [1], model, lambda rows: rows)
-    assert 50 < max(sizes) < 140 and len(drafter._rates) < 50 and not drafter._texts
-    assert not next(drafter._guesses([sequence_of([597, 598])]), None)
+    assert 50 < max(sizes) < 140 and len(drafter._rates) < 50 and not drafter._sources
+    other = sequence_of([597, 598])
+    assert not next(drafter._guesses({other: drafter._sources_of(other)}), None)
 
 
 def test_prices_are_learned_through_noise_and_drift():

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from canter.decoding.noise import stream_of, uniform
 from canter.graph import ops
 from canter.quant import Weight
 from tests.engine.driving import engine_of, job, run
@@ -38,6 +37,30 @@ def distribution(logits, settings):
     weights = np.exp(log_softmax(logits[order] / settings.temperature))
     kept = (np.cumsum(weights) - weights < settings.top_p) & (weights >= settings.min_p * weights[0]) & (weights > 0)
     return order[kept], weights[kept] / weights[kept].sum()
+
+
+def waits(seed, position, tokens):
+    """Each token's exponential random number, in plain integers and float64."""
+
+    def mix(bits, width, factors, shifts):
+        for shift, factor in zip(shifts, (*factors, 1), strict=True):
+            bits = (bits ^ bits >> shift) * factor % 2**width
+        return bits
+
+    def mix64(bits):
+        return mix(bits % 2**64, 64, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB), (30, 27, 31))
+
+    def mix32(bits):
+        return mix(bits % 2**32, 32, (0x85EBCA6B, 0xC2B2AE35), (16, 13, 16))
+
+    high, low = divmod(mix64(mix64(seed) + position * 0x9E3779B97F4A7C15), 2**32)
+    return -np.log1p(-(mix32(mix32(np.asarray(tokens, np.uint64) ^ low) + high) + 0.5) / 2**32)
+
+
+def assert_wins_its_race(token, logits, job, position):
+    order, probabilities = distribution(logits, job.sampling)
+    speeds = probabilities / waits(job.seed, position, order)
+    assert speeds[order.tolist().index(token)] >= speeds.max() * (1 - 1e-4)
 
 
 class Allowing:
@@ -95,12 +118,7 @@ def test_each_token_is_the_one_that_a_full_sort_gives(seed):
             if settings.temperature == 0:
                 assert token.id == changed.argmax()
                 continue
-            order, probabilities = distribution(changed, settings)
-            rank, point = (
-                order.tolist().index(token.id),
-                uniform(stream_of(each.job.seed), len(prompt) + index),
-            )
-            assert probabilities[:rank].sum() - 1e-5 <= point <= probabilities[: rank + 1].sum() + 1e-5
+            assert_wins_its_race(token.id, changed, each.job, len(prompt) + index)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +136,22 @@ def test_samples_follow_the_processed_distribution(settings):
         len(order) - 1,
     )
     assert abs(chi_squared - freedom) < 4 * (2 * freedom) ** 0.5
+
+
+def test_the_long_tail_gets_its_share_and_neighbouring_draws_are_independent():
+    logits = np.zeros((1, 30_000), np.float32)
+    logits[0, :4] = np.log(30_000 - 4)  # so four tokens have a fifth each, and all the others the last fifth
+    table = Weight.of("table", np.ones((30_000, 1)))
+    graph = ops.wanted(ops.linear(ops.embed(table, 30_000, 1), Weight.of("logits", logits.T)))
+    with engine_of(graph, 256) as engine:
+        heard = run(engine, *(job([0], 200, seed=seed, temperature=1.0, logprobs=None) for seed in range(50)))
+    ids = np.array([each.ids for each in heard])
+    kinds = np.minimum(ids, 4)
+    for first, second in (kinds[:, :-1:2], kinds[:, 1::2]), (kinds[:-1:2], kinds[1::2]):  # by position, and by seed
+        counts = np.bincount((5 * first + second).ravel(), minlength=25)
+        assert (np.square(counts - 200) / 200).sum() < 24 + 4 * 48**0.5
+    tail = np.bincount(ids[ids >= 4] // 3000)
+    assert (np.square(tail - tail.mean()) / tail.mean()).sum() < 9 + 4 * 18**0.5
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from canter.devices.ledger import Demand, Ledger
 from canter.engine import EngineSettings, open_engine
 from canter.graph.batch import MAX_ROWS, Segment, Tree
 from canter.graph.graph import Graph
-from canter.lookahead.choosing import make_drafter
+from canter.lookahead.auto import Auto
 from canter.lookahead.drafter import Drafter
+from canter.lookahead.jacobi import Jacobi, JacobiSettings
 from canter.lookahead.trees import tree_of, usable_prefixes
 from canter.models import open_model, trace
 from canter.runtime import Plan, Program, Runner, State, WeightStore
@@ -36,7 +37,8 @@ def engine_of(model, context=CONTEXT, *, quantize=None, lookahead="off", **setti
     """`model` is a tiny model's name, a graph, or the tensor of its logits."""
     if not isinstance(model, Graph):
         model = graph_of(model, context) if isinstance(model, str) else Graph({"logits": model})
-    drafter = make_drafter(lookahead, 3, 3, 3) if isinstance(lookahead, str) else lookahead
+    drafters = {"auto": Auto(JacobiSettings()), "jacobi": Jacobi(JacobiSettings()), "off": None}
+    drafter = drafters[lookahead] if isinstance(lookahead, str) else lookahead
     return closing(open_engine(Plan.of(model, quantize), EngineSettings(context=context, **settings), drafter))
 
 

@@ -5,8 +5,11 @@ from contextlib import closing
 import pytest
 
 from canter.devices.cpu import Device
+from canter.graph import ops
 from canter.graph.batch import MAX_ROWS, Pages, Segment, Slot, Tree
+from canter.graph.graph import Graph
 from canter.graph.state import StateLayout
+from canter.runtime import State, WeightStore
 from canter.runtime.batch import Batch
 
 VOCABULARY, CONTEXT, WINDOW, PAGES, SLOTS, UPDATES = 50, 68, 30, 4, 6, 5
@@ -51,10 +54,12 @@ INVALID = {
 
 @pytest.fixture
 def inputs():
-    layout = StateLayout((None, WINDOW), (64, 64), 64, {})
+    x = ops.supplied("x", 32)
+    attended = [ops.attention(x, x, x, head_size=32, window=window) for window in (None, WINDOW)]
+    graph = Graph({"y": ops.rg_lru(*attended)})
     with closing(Device(1)) as device:
-        capacities = [PAGES, PAGES, SLOTS, UPDATES]
-        yield Batch(layout, capacities, device, tokens=VOCABULARY, context=CONTEXT, max_rows=MAX_ROWS)
+        state = State(StateLayout.of(graph), [PAGES, PAGES, SLOTS, UPDATES], WeightStore(device))
+        yield Batch(state, graph, device, tokens=VOCABULARY, context=CONTEXT, max_rows=MAX_ROWS)
 
 
 @pytest.mark.parametrize("fault", INVALID)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
@@ -17,8 +16,6 @@ from canter.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from canter.api.llm import LLM
-    from canter.graph.graph import Graph
-    from canter.lookahead.drafter import Drafter
     from canter.parallel.ranks import Ranks
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,9 +40,11 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
     ranks = lead_ranks() if given.get("tensor_parallel") else None  # first, so that one rank alone reports mistakes
     name = _MODEL.checked("model", model)
     options = defaults(LoadOptions) | checked(LoadOptions, given)
+    if given.get("draft", "auto") is None:  # for any other option, that leaves it unset
+        options["draft"] = "none"
     _check_jacobi(options)
 
-    from canter.models import open_model, trace
+    from canter.models import open_model
 
     opened = open_model(name, progress=progress)
     with ThreadPoolExecutor(1, "canter-text") as pool:
@@ -54,31 +53,9 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
         from canter.api.llm import LLM
         from canter.api.preprocessor import Preprocessor
         from canter.api.protocol import ModelInfo
-        from canter.engine import EngineSettings, open_engine
-        from canter.runtime import Plan
+        from canter.api.starting import start_engine
 
-        quantize, drafter = options["quantize"], _drafter(options)
-        settings = EngineSettings(
-            context=options["context"] or opened.config.context,
-            context_may_shrink=options["context"] is None,
-            device=options["device"],
-            threads=options["threads"],
-            prefix_cache=options["prefix_cache"],
-            cache_memory=options["cache_memory"],
-            memory=options["memory"],
-        )
-        if ranks:
-            from canter.parallel.leader import open_split_engine
-
-            retrace = partial(_trace, name, settings.context)
-            engine, split = open_split_engine(retrace, quantize, ranks, settings, drafter)
-        else:
-            plan = Plan.of(trace(opened, settings.context), quantize)
-            if settings.device == "cuda":
-                from canter.engine.agreement import check_agreement
-
-                check_agreement(plan.formats.values())
-            engine, split = open_engine(plan, settings, drafter), None
+        engine, split = start_engine(name, opened, options, lambda: text.result()[0], ranks, progress)
         try:
             tokenizer, template = text.result()
             preprocessor = Preprocessor(engine.limits, tokenizer, template, opened.generation)
@@ -86,7 +63,7 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
                 name=opened.name,
                 architecture=opened.family.architecture,
                 parameters=opened.parameters().total(),
-                format=opened.main_format(quantize),
+                format=opened.main_format(options["quantize"]),
                 weight_bytes=engine.weight_bytes,
                 context=engine.limits.context,
                 vocabulary=engine.limits.vocabulary,
@@ -116,12 +93,6 @@ def lead_ranks() -> "Ranks":
     return ranks
 
 
-def _trace(model: str | Path, context: int) -> "Graph":
-    from canter.models import open_model, trace
-
-    return trace(open_model(model), context)
-
-
 def open_dialogue(source: TextSource, template: Path | None) -> tuple[Tokenizer, ChatTemplate | None]:
     tokenizer = Tokenizer.open(source)
     return tokenizer, ChatTemplate.open(source, tokenizer, template)
@@ -132,10 +103,3 @@ def _check_jacobi(options: Mapping[str, Any]) -> None:
     if rows > MAX_ROWS and options["lookahead"] != "off":
         message = f"these Jacobi settings need {rows} rows a step, and the limit is {MAX_ROWS}"
         raise RequestError(message, "jacobi_window")
-
-
-def _drafter(options: Mapping[str, Any]) -> "Drafter | None":
-    from canter.lookahead.choosing import make_drafter
-
-    sizes = options["jacobi_window"], options["jacobi_ngram"], options["jacobi_guesses"]
-    return make_drafter(options["lookahead"], *sizes)

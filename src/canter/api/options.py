@@ -13,6 +13,7 @@ from canter.api.values import (
     File,
     GrammarText,
     Integer,
+    ModelName,
     Number,
     OneOf,
     Schema,
@@ -69,6 +70,14 @@ class LoadOptions(FitOptions, total=False):
     device: Annotated[str, OneOf("Where the model runs.", ("cpu", "cuda"), default="cpu")]
     lookahead: Annotated[
         str, OneOf("How tokens are guessed. Never changes the output.", ("auto", "jacobi", "off"), default="auto")
+    ]
+    draft: Annotated[
+        str | PathLike[str] | None,
+        ModelName(
+            "What guesses for `auto` lookahead: a small model with the same vocabulary, or a draft head. `auto` is the"
+            " model's own head, if it has one; `none` is none. Never changes the output.",
+            default="auto",
+        ),
     ]
     jacobi_window: Annotated[int, Integer("Jacobi lookahead's W: positions in its window.", 1, default=3)]
     jacobi_ngram: Annotated[int, Integer("Its N: the length of an n-gram.", 2, default=3)]

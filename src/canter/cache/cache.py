@@ -117,6 +117,13 @@ class Cache:
         """Likewise, for the guesses that follow the trunk. Each takes an update, and no slot."""
         return self._take(lease, lease.reserved + guesses, [], guesses if self._recurrent else 0)
 
+    def reserve_pages(self, lease: Lease, places: int) -> bool:
+        """Pages alone, up to so many places, for a draft head that writes ahead of the step."""
+        reserved = lease.reserved
+        taken = self._take(lease, places, [])
+        lease.reserved = reserved
+        return taken
+
     def moves(self, lease: Lease, trunk: int, path: Sequence[int]) -> list[list[Move]]:
         """For each window, what brings the keys of these guesses to the positions after the trunk."""
         start = lease.length + trunk

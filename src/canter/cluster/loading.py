@@ -49,6 +49,8 @@ def open_cluster(
     tokenizer, template = open_dialogue(opened.text, template_path)
     # A replica has another working directory.
     options = {**options, "chat_template": template_path and Path(template_path).absolute()}
+    if (draft := options.get("draft", "auto")) not in ("auto", "none") and os.path.exists(draft):
+        options = {**options, "draft": os.path.abspath(draft)}
     model = os.path.abspath(model) if os.path.exists(model) else model
     with hosts.connected(address, on_gpu(options)):
         from canter.cluster.deployment import deployed  # Ray reads its settings as it is imported

@@ -28,6 +28,11 @@ class Job:
     salt: bytes = b""  # only jobs with the same salt share prefixes
     group: str | None = None  # the jobs of a group have one share of the engine between them
 
+    @property
+    def signed_seed(self) -> int:
+        """Its low 64 bits, as kernels take them."""
+        return (self.seed + 2**63) % 2**64 - 2**63
+
 
 class Alternatives(Sequence[tuple[int, float]]):
     """Token ids with their logprobs, best first. They stay packed: as objects, each would take 100 bytes."""

@@ -11,7 +11,8 @@ from canter.compiler.cache import cache_folder, symbol_of
 from canter.decoding.job import Collector, Job
 from canter.decoding.sequence import Sequence
 from canter.devices import cuda
-from canter.engine.opening import EngineSettings, open_engine
+from canter.engine.opening import open_engine
+from canter.engine.settings import EngineSettings
 from canter.errors import UnsupportedError
 from canter.graph import ops
 from canter.graph.graph import Graph

@@ -27,8 +27,9 @@ class SequenceGroup:
 
 
 class Scheduler:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, stopped: Callable[[Sequence], None]) -> None:
+        """`stopped` is told of each sequence that loses its lease."""
+        self._cache, self._stopped = cache, stopped
         self.groups: dict[Hashable, SequenceGroup] = {}
         self.group_of: dict[Sequence, SequenceGroup] = {}
         self.running: list[Sequence] = []
@@ -205,6 +206,7 @@ class Scheduler:
         sequence.lease = None
         group.running.remove(sequence)
         self.running.remove(sequence)
+        self._stopped(sequence)
 
 
 def _next_in(group: SequenceGroup) -> Iterable[Sequence]:

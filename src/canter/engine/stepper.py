@@ -15,7 +15,7 @@ from canter.engine.scheduler import Scheduler
 from canter.errors import ModelError, RequestError, ResourceError
 from canter.graph.batch import MAX_ROWS, Segment
 from canter.kernels.sampling import NOT_FINITE, Choice
-from canter.lookahead.drafter import Drafter
+from canter.lookahead.drafter import Drafter, Read
 from canter.runtime import Runner
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Stepper:
         self, runner: Runner, sampler: Sampler, cache: Cache, drafter: Drafter | None, wake: Callable[[], None]
     ) -> None:
         self.runner, self.cache, self.drafter = runner, cache, drafter
-        self.scheduler = Scheduler(cache)
+        self.scheduler = Scheduler(cache, drafter.release if drafter else lambda sequence: None)
         self._sampler, self._masking = sampler, Masking(wake)
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -110,19 +110,29 @@ class Stepper:
     def _run(self, trunks: dict[Sequence, int]) -> None:
         guesses = self._guess(self.drafter, trunks) if self.drafter else {}
         start = time.perf_counter()
-        self._sampler.clear()
+        self._sampler.rules.clear()
         parts = [self._pack(sequence, trunk, guesses.get(sequence, _NO_GUESSES)) for sequence, trunk in trunks.items()]
         self.runner.run([part.segment for part in parts])
         choices = self._sampler.choices()
-        for part in parts:
+        paths: list[list[int]] = [[] for _ in parts]  # of the guesses that each sequence keeps
+        endings: dict[Sequence, Ending] = {}
+        for part, path in zip(parts, paths, strict=True):
             try:
-                if ending := self._take(part, choices):
-                    self.end(part.sequence, ending)
+                if ending := self._take(part, choices, path):
+                    endings[part.sequence] = ending
             except Exception as error:  # a listener's, say, which is no other sequence's concern
                 self.end(part.sequence, error)
         self._masking.step_seconds = seconds = time.perf_counter() - start
-        if self.drafter and all(len(part.segment.trunk) == part.segment.wanted == 1 for part in parts):
-            self.drafter.timed(len(parts), len(choices), seconds)
+        if self.drafter:
+            if self.drafter.follows and (reads := _reads(parts, paths)):
+                self.drafter.follow(reads)
+            decoded = all(len(part.segment.trunk) == part.segment.wanted == 1 for part in parts)
+            self.drafter.timed(len(parts) if decoded else 0, len(choices), seconds)
+        for sequence in endings:
+            self.end(sequence, endings[sequence])
+        for sequence, segment, *_ in parts if self.runner.state.layout.short_length else ():
+            if sequence.lease and len(sequence.tokens) > sequence.short_length and not segment.long:
+                self.scheduler.set_aside(sequence)  # to be read again with LongRoPE's long factors
 
     def _guess(self, drafter: Drafter, trunks: dict[Sequence, int]) -> dict[Sequence, Guesses]:
         """For the answers that are flowing, unless memory or rows are short."""
@@ -137,7 +147,7 @@ class Stepper:
         return guesses
 
     def _pack(self, sequence: Sequence, trunk: int, guesses: Guesses) -> _Part:
-        lease, tokens, row = sequence.lease, sequence.tokens, self._sampler.rows
+        lease, tokens, row = sequence.lease, sequence.tokens, self._sampler.rules.rows
         assert lease
         if guesses.tree.tokens and not self.cache.reserve_guesses(lease, len(guesses.tree.tokens)):
             guesses = _NO_GUESSES
@@ -155,7 +165,7 @@ class Stepper:
         segment = Segment(start, tokens[start:stop], guesses.tree, scored + chooses, lease.tables, lease.slots, long)
         return _Part(sequence, segment, guesses, row, scored)
 
-    def _take(self, part: _Part, choices: list[Choice]) -> Ending | None:
+    def _take(self, part: _Part, choices: list[Choice], path: list[int]) -> Ending | None:
         sequence, segment, guesses, row, scored = part
         lease, trunk = sequence.lease, len(segment.trunk)
         assert lease
@@ -167,7 +177,7 @@ class Stepper:
             return "length" if read_all else None
 
         root = row + scored
-        path, ending = self._follow(sequence, guesses, choices, root)
+        ending = self._descend(sequence, guesses, choices, root, path)
         if path and path[-1] != len(path) - 1:
             self.runner.state.move(self.cache.moves(lease, trunk, path))
         self.cache.commit(lease, sequence.tokens, trunk, path)
@@ -180,8 +190,6 @@ class Stepper:
             sequence.listener.flush()
             if self.drafter:
                 self.drafter.observe(sequence, guesses.tree, choices[root : root + 1 + len(guesses.tree.tokens)], path)
-            if len(sequence.tokens) > sequence.short_length and not segment.long:
-                self.scheduler.set_aside(sequence)
         return None
 
     def _score(self, part: _Part, choices: list[Choice], read_all: bool) -> None:
@@ -195,22 +203,21 @@ class Stepper:
             scores, sequence.scores = sequence.scores[: len(sequence.tokens)], None
             sequence.listener.scored(scores)
 
-    def _follow(
-        self, sequence: Sequence, guesses: Guesses, choices: list[Choice], root: int
-    ) -> tuple[list[int], Ending | None]:
+    def _descend(
+        self, sequence: Sequence, guesses: Guesses, choices: list[Choice], root: int, path: list[int]
+    ) -> Ending | None:
         """Take the trunk's token, and go on down the tree for as long as a guess was that token."""
         tokens, parents = guesses.tree
         sequence.steps += 1
         sequence.guesses += len(tokens)
         children = {guess: index for index, guess in enumerate(zip(tokens, parents, strict=True))} if tokens else {}
-        path: list[int] = []
         node = -1
         while True:
             row = root + node + 1
             child = children.get((choices[row].token, node))
             ending = sequence.accept(self._token(sequence, choices, row, guessed=child is not None))
             if ending or child is None:
-                return path, ending
+                return ending
             path.append(node := child)
 
     def _token(self, sequence: Sequence, choices: list[Choice], row: int, *, guessed: bool) -> Token:
@@ -222,3 +229,13 @@ class Stepper:
         if alternatives is None:
             return Token(choice.token, guessed)
         return Token(choice.token, guessed, choice.logprob, self._sampler.alternatives(row, alternatives))
+
+
+def _reads(parts: list[_Part], paths: list[list[int]]) -> list[Read]:
+    reads, first = [], 0
+    for (sequence, segment, *_), path in zip(parts, paths, strict=True):
+        guesses = first + len(segment.trunk)
+        if sequence.lease:
+            reads.append(Read(sequence, segment.start, [*range(first, guesses), *(guesses + node for node in path)]))
+        first = guesses + len(segment.tree.tokens)
+    return reads

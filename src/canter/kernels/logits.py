@@ -31,8 +31,8 @@ class Sampling(NamedTuple):
 class Rule(NamedTuple):
     """What else decides one row's token. An address of 0 means none."""
 
-    uniform: float = 0.0  # this position's random number, in [0, 1)
     mask: int = 0  # the address of a bit for each token
+    seed: int = 0
     given: int = -1  # a token to score in place of choosing one
     history: int = 0  # the address of the sequence's tokens, as i32
     history_length: int = 0

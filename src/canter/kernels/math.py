@@ -61,6 +61,11 @@ def log(x: Value) -> Value:
     return fma(twos.to(f32), math.log(2), _log_ratio((mantissa - 1.0) / (mantissa + 1.0)))
 
 
+def log_one_minus(x: Value) -> Value:
+    """ln(1 − x) for x from 0 to 1/2, accurate near 0."""
+    return -_log_ratio(x / (2.0 - x))
+
+
 def _logistic(numerator: Value, x: Value) -> Value:
     return numerator / (exp(-x) + 1.0)
 

@@ -5,8 +5,10 @@ from math import inf
 from typing import NamedTuple
 
 from canter.compiler.language import *
+from canter.graph.batch import Row
 from canter.kernels.logits import WORD, Rule, Sampling, each_row, padded
 from canter.kernels.math import decay, log
+from canter.kernels.noise import Noise
 from canter.kernels.scans import Ranked, among_equals, rank, scan_lanes, set_lanes
 
 NOT_FINITE, ALL_BANNED = -1, -2  # in place of a token
@@ -58,8 +60,8 @@ def measure_logits(
 
 @kernel
 def choose_tokens(
-    count: Ptr[i64], rules: Table[Rule], rows: Rows[f32], samplings: Table[Sampling], choices: Table[Choice],
-    logprobs: Ptr[f32], *, vocabulary: int,
+    count: Ptr[i64], rules: Table[Rule], rows: Rows[f32], samplings: Table[Sampling], wanted: Ptr[i64],
+    batch: Table[Row], choices: Table[Choice], logprobs: Ptr[f32], *, vocabulary: int,
 ) -> None:  # fmt: skip
     for row, rule, logits in each_row(count, rules, rows):
         sampling = samplings[row]
@@ -70,7 +72,8 @@ def choose_tokens(
             with when(rule.given < 0):
                 token.value = where(first.value > -inf, first.token, ALL_BANNED)
                 with when((sampling.temperature > 0.0) & (absolute(first.value) < inf)):
-                    token.value = _sample(logits, vocabulary, first, sampling, rule.uniform)
+                    noise = Noise(rule.seed, batch[wanted[row]].position + 1)
+                    token.value = _sample(logits, vocabulary, first, sampling, noise)
             with when((rule.logprobs >= 0) & (token.value >= 0)):
                 logprob.value = logprobs[row * padded(vocabulary) + token.value]
             with alone():
@@ -143,32 +146,45 @@ def _weigh(logits: Ptr[f32], size: int, largest: Value, coldness: Value) -> tupl
     return weights, _sum(sums.value)
 
 
-def _sample(logits: Ptr[f32], vocabulary: int, first: Traced, sampling: Traced, uniform: Value) -> Value:
-    """Lay the tokens end to end by falling weight, ties by id. Top-k, top-p and min-p each cut that line short, and the
-    row's random number picks a point on what is left. So a small number always picks the likeliest token."""
+def _sample(logits: Ptr[f32], vocabulary: int, first: Traced, sampling: Traced, noise: Noise) -> Value:
+    """Lay the tokens end to end by falling weight, ties by id. Top-k and top-p each cut that line short, and min-p
+    sets a floor. The tokens that are left then race."""
     size = padded(vocabulary)
     weights, whole = _weigh(logits, size, first.value.to(f32), minimum(1.0 / sampling.temperature, 1e30).to(f32))
     line, likely = Var(whole), _Likely(weights, size)
-
-    def locate(target: Value, by_number: bool) -> tuple[Value, Value, Value]:
-        """The weight at a point of the line, how many equal ones come before it, and the sum of all greater ones."""
-        level = likely.crossing(target, by_number)
-        mass, number = likely.above(level)
-        return level, target - number if by_number else floor((target - mass) / level), mass
+    least, equals_before = Var(0.0), Var(inf)  # the last token's weight, and how many of that weight come before it
 
     def cut(target: Value, by_number: bool) -> None:
-        level, before, greater = locate(target, by_number)
-        line.value = minimum(greater + (before + 1.0) * level, line.value)
+        level = likely.crossing(target, by_number)
+        mass, number = likely.above(level)
+        before = target - number if by_number else floor((target - mass) / level)
+        with when((level > least.value) | ((level == least.value) & (before < equals_before.value))):
+            least.value, equals_before.value = level, before
+        line.value = minimum(mass + (before + 1.0) * level, line.value)
 
     with when((sampling.top_k > 0) & (sampling.top_k < vocabulary)):
         cut((sampling.top_k - 1).to(f32), by_number=True)
     with when(sampling.top_p < 1.0):
         cut(line.value * sampling.top_p.to(f32) * (1 - 2.0**-23), by_number=False)
-    with when(sampling.min_p > 0.0):
-        just_below = (maximum(sampling.min_p.to(f32), 1e-36).view(i32) - 1).view(f32)
-        likely.widen_while(lambda: likely.floor.value > just_below)
-        line.value = minimum(likely.above(just_below)[0], line.value)
+    last = Var(full(size, i64))  # of the tokens whose weight is the least
+    with when(sampling.min_p.to(f32) > least.value):
+        least.value, equals_before.value = sampling.min_p.to(f32), inf
+    with when(equals_before.value < inf):
+        last.value = among_equals(weights, size, least.value, equals_before.value, last.value)
+    return _race(weights, size, noise, least.value, last.value, first.token)
 
-    # The margin keeps the point inside the line, whose length was summed in another order.
-    level, before, _ = locate(line.value * (uniform * (1 - 2.0**-20)).to(f32), by_number=False)
-    return among_equals(weights, size, level, before, first.token)
+
+def _race(weights: Ptr[f32], size: int, noise: Noise, least: Value, last: Value, likeliest: Value) -> Value:
+    """The token with the most weight for its wait. Few can beat the best so far, and only those are looked at."""
+    lanes, best, winner = scan_lanes(), Var(weights[likeliest] / noise.wait(likeliest)), Var(likeliest)
+    for start in team_loop(0, size, lanes):
+        each = weights.load(start, lanes)
+        with when(pack_bits(each >= least) != 0):
+            hopeful = (each >= least) & (each > best.value * noise.least_wait(iota(lanes) + start.to(i32)))
+            for token in set_lanes(hopeful, start):
+                speed = weights[token] / noise.wait(token)
+                ahead = (speed > best.value) | ((speed == best.value) & (token < winner.value))
+                with when(ahead & ((weights[token] > least) | (token <= last))):
+                    best.value, winner.value = speed, token
+    fastest = across(maximum, best.value)
+    return across(minimum, where(best.value == fastest, winner.value.to(i32), size)).to(i64)

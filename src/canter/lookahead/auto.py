@@ -2,168 +2,138 @@
 
 import heapq
 from collections import abc
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from canter.decoding.sequence import Sequence
 from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
-from canter.lookahead.drafter import Drafter
+from canter.lookahead.drafter import Drafter, Read
+from canter.lookahead.drafting import Drafting, Market
 from canter.lookahead.jacobi import JacobiSettings, Window
-from canter.lookahead.matches import LONGEST, ORDERS, Match, Matches
+from canter.lookahead.network import Network
 from canter.lookahead.pricing import Prices
+from canter.lookahead.sources import Rates, Sources, Spot
 from canter.lookahead.trees import Path, paths_of, tree_of, usable_prefixes
 
 MOST_GUESSES = 15  # for one answer
-MOST_PREDICTIONS = 20_000  # for one answer, after which the recycled ones are forgotten and learned again
-RATE_MEMORY = 200  # outcomes that an acceptance rate is the average of
-PRIOR_WEIGHT = 6  # outcomes that a kind's first chance counts as
+FORCED_CHANCE = 0.95  # a grammar's text is certain, though not how it is cut into tokens
 CHEAP_WINDOW = 1.05  # the most that the Jacobi window may multiply a step's time by
-EXPLORATION = 32  # every so many steps, a row more than seems worth it, to keep its price known
-CROWD, DEAR = 8, 0.7  # past so many answers, once a row costs this much of an average one, drafting does not pay
-_SURENESS = [min(length, 4) if length < 6 else length.bit_length() + 2 for length in range(LONGEST + 1)]
-
-
-# Its chance until that has been learned, then which sources name it and how sure they are.
-_Kind: TypeAlias = tuple[float, *tuple[Hashable, ...]]
-
-
-class _State(NamedTuple):
-    """All that the sources need to know of a text."""
-
-    ending: tuple[int, ...]
-    match: Match
-
-
-@dataclass
-class _Text:
-    """What is kept for one answer. Which tokens were guessed shows, so no guess may come from another's text."""
-
-    matches: Matches
-    state: _State
-    length: int  # of the answer's tokens that `state` has taken in
-    sampled: bool
-    window: Window | None = None
-    predictions: dict[Hashable, int] = field(default_factory=dict)  # the likeliest token after a token, or after two
+EXPLORATION = 32  # every so many steps, more rows or fewer than seem worth it
+CROWD = 8  # answers, past which drafting rests while rows are expensive
+EXPENSIVE_ROW = 0.7  # of the time of an average row
+SPEEDUP_MEMORY = 24  # steps
 
 
 class Auto(Drafter):
-    def __init__(self, jacobi: JacobiSettings) -> None:
-        self._jacobi, self._prices, self._steps = jacobi, Prices(), 0
+    def __init__(self, jacobi: JacobiSettings, network: Network | None = None) -> None:
+        self._jacobi, self._prices, self._rates, self._steps = jacobi, Prices(), Rates(), 0
+        self._drafting = Drafting(network, self._rates) if network else None
+        self.follows = network is not None
         self._resting = False
-        self._texts: WeakKeyDictionary[Sequence, _Text] = WeakKeyDictionary()
-        self._rates: dict[_Kind, tuple[float, int]] = {}  # how often right, and out of how many
+        self._sources: WeakKeyDictionary[Sequence, Sources] = WeakKeyDictionary()
+        self._tokens = self._time = 1.0  # recent steps' averages, each over what it would be with no guesses
 
     def propose(self, sequences: abc.Sequence[Sequence], rows: int, spare: int) -> list[Tree]:
-        """Take guesses from the likeliest down, and keep as many as give the most expected tokens a second."""
+        """Take guesses from the likeliest down, while they yield more tokens than their time otherwise would."""
         self._steps += 1
         self._prices.set_context(len(sequences[0].tokens))
-        exploring = self._steps % EXPLORATION == 0
-        self._resting = (
-            len(sequences) > CROWD and not exploring and self._prices.growth(rows + min(spare, 1)) > 1 + DEAR / rows
-        )
-        if self._resting:
+        exploring, row_time = self._steps % EXPLORATION == 0, self._prices.growth(rows + min(spare, 1)) - 1
+        self._resting = len(sequences) > CROWD and not exploring and row_time > EXPENSIVE_ROW / rows
+        if self._resting or not spare:
             return [Tree()] * len(sequences)
-        bought: list[tuple[int, Path]] = []
-        tokens, seconds, best, kept = float(rows), 1.0, float(rows), 0
-        for index, path, chance in self._guesses(sequences):
-            if len(bought) == spare:
+        sources = {sequence: self._sources_of(sequence) for sequence in sequences}
+        token_rate, drafting_time = rows * max(self._tokens / self._time, 1.0), 0.0
+        if self._drafting and rows == len(sequences) and self._prices.step_seconds:
+            market = Market(self._prices.step_seconds, token_rate, self._prices.row_time(rows, spare))
+            drafting_time = self._drafting.consult(sources, market, exploring)
+
+        offered: list[tuple[Sequence, Path]] = []
+        tokens, time = float(rows), 1.0
+        best_surplus, bought, outcome = 0.0, 0, (tokens, time)
+        for sequence, path, chance in self._guesses(sources):
+            offered.append((sequence, path))
+            tokens, time = tokens + chance, time * self._prices.growth(rows + len(offered))
+            surplus = tokens - rows - token_rate * (time - 1)
+            if surplus > best_surplus:
+                best_surplus, bought, outcome = surplus, len(offered), (tokens, time)
+            # A row may be cheaper than the one before it, so the search goes on a little.
+            if len(offered) == spare or len(offered) > bought + 2 or surplus < best_surplus - 0.05 * tokens:
                 break
-            bought.append((index, path))
-            tokens, seconds = tokens + chance, seconds * self._prices.growth(rows + len(bought))
-            if tokens / seconds > best:
-                best, kept = tokens / seconds, len(bought)
-            elif tokens / seconds < 0.97 * best or len(bought) > kept + 2:
-                break
-        paths: list[list[Path]] = [[] for _ in sequences]
-        for index, path in bought[: kept + exploring]:
-            paths[index].append(path)
+        self._tokens += (outcome[0] / rows - self._tokens) / SPEEDUP_MEMORY
+        self._time += (outcome[1] + drafting_time - self._time) / SPEEDUP_MEMORY
+
+        paths: dict[Sequence, list[Path]] = {sequence: [] for sequence in sequences}
+        if exploring:  # prices are learned only from steps that differ
+            bought = bought + 1 if self._steps % (3 * EXPLORATION) else bought // 2
+        for sequence, path in offered[:bought]:
+            paths[sequence].append(path)
         if len(sequences) == 1:
-            paths[0] += self._window(sequences[0], rows + len(paths[0]), spare - len(paths[0]))
-        return [tree_of(each) for each in paths]
+            own = paths[sequences[0]]
+            own += self._window(sequences[0], rows + len(own), spare - len(own))
+        return [tree_of(each) for each in paths.values()]
 
     def observe(self, sequence: Sequence, tree: Tree, choices: abc.Sequence[Choice], path: abc.Sequence[int]) -> None:
         if self._resting:
             return
-        text = self._text(sequence)  # which first holds the older predictions against the new tokens
-        if len(text.predictions) > MOST_PREDICTIONS:
-            text.predictions.clear()
-        before, root = sequence.tokens[max(len(sequence.tokens) - len(path) - 3, 0)], sequence.tokens[-len(path) - 2]
-        pairs = [(before, root)]
+        sources = self._sources_of(sequence)  # which first holds the older predictions against the new tokens
+        root_position = len(sequence.tokens) - len(path) - 2
+        root = sequence.tokens[root_position]
+        pairs = [(sequence.tokens[max(root_position - 1, 0)], root)]  # each row's token, after the one before it
         for token, parent in zip(*tree, strict=True):
             pairs.append((pairs[parent + 1][1], token))
         for pair, choice in zip(pairs, choices, strict=True):
-            text.predictions[pair] = text.predictions[pair[1]] = choice.likeliest
-        if text.window:
-            text.window.advance(root, dict(zip(paths_of(tree), choices, strict=True)))
+            sources.predictions[pair] = sources.predictions[pair[1]] = choice.likeliest
+        if sources.window:
+            sources.window.advance(root, dict(zip(paths_of(tree), choices, strict=True)))
+
+    def follow(self, reads: abc.Sequence[Read]) -> None:
+        if self._drafting:
+            self._drafting.network.follow(reads)
 
     def timed(self, answers: int, rows: int, seconds: float) -> None:
-        self._prices.learn(answers, rows, seconds)
+        if answers:
+            self._prices.learn(answers, rows, seconds)
+        if self._drafting:
+            self._drafting.passed(seconds)
 
-    def _guesses(self, sequences: abc.Sequence[Sequence]) -> Iterator[tuple[int, Path, float]]:
+    def release(self, sequence: Sequence) -> None:
+        if self._drafting:
+            self._drafting.network.release(sequence)
+
+    def _guesses(self, sources: abc.Mapping[Sequence, Sources]) -> abc.Iterator[tuple[Sequence, Path, float]]:
         """Every answer's possible guesses, with the chance that each is reached and right, likeliest first."""
-        texts, counts, order = [self._text(sequence) for sequence in sequences], [0] * len(sequences), count()
-        forced = [tuple(sequence.cursor.forced) if sequence.cursor else () for sequence in sequences]
-        heap: list[tuple[float, int, int, Path, _State]] = []
+        counts, order = dict.fromkeys(sources, 0), count()
+        heap: list[tuple[float, int, Sequence, Path, Spot]] = []
 
-        def expand(index: int, path: Path, state: _State, chance: float) -> None:
-            if len(path) >= sequences[index].guess_depth():
+        def expand(sequence: Sequence, path: Path, spot: Spot, reach: float) -> None:
+            if len(path) >= sequence.guess_depth():
                 return
-            if len(path) < len(forced[index]) and path == forced[index][: len(path)]:
-                rates = {forced[index][len(path)]: 0.95}  # the text is certain, though not how it is cut into tokens
+            forced = tuple(sequence.cursor.forced) if sequence.cursor else ()
+            if len(path) < len(forced) and path == forced[: len(path)]:
+                chances = {forced[len(path)]: FORCED_CHANCE}
             else:
-                rates = {token: self._rate(kind) for token, kind in self._candidates(texts[index], state).items()}
-            for token, rate in rates.items():
-                if token not in sequences[index].job.end_tokens:
-                    heapq.heappush(heap, (-chance * rate, next(order), index, (*path, token), state))
+                chances = sources[sequence].chances(spot, path)
+            for token, chance in chances.items():
+                if token not in sequence.job.end_tokens:
+                    heapq.heappush(heap, (-reach * chance, next(order), sequence, (*path, token), spot))
 
-        for index, text in enumerate(texts):
-            expand(index, (), text.state, 1.0)
+        for sequence, own in sources.items():
+            expand(sequence, (), own.spot, 1.0)
         while heap:
-            loss, _, index, path, state = heapq.heappop(heap)
-            if counts[index] < MOST_GUESSES:
-                counts[index] += 1
-                yield index, path, -loss
-                expand(index, path, _after(texts[index], state, path[-1]), -loss)
+            loss, _, sequence, path, spot = heapq.heappop(heap)
+            if counts[sequence] < MOST_GUESSES:
+                counts[sequence] += 1
+                yield sequence, path, -loss
+                expand(sequence, path, sources[sequence].after(spot, path[-1]), -loss)
 
-    def _candidates(self, text: _Text, state: _State) -> dict[int, _Kind]:
-        """Tokens that may come next."""
-        ending, (position, length) = state
-        matched = text.matches.tokens[position] if length else None
-        recycled, order = text.predictions.get(ending[-2:]), 2
-        if recycled is None:
-            recycled, order = text.predictions.get(ending[-1]), 1
-        sureness = _SURENESS[length]
-        found: dict[int, _Kind] = {}
-        for ngram in text.window.pool.get(ending[-1], ()) if text.window else ():
-            found[ngram[0]] = 0.2, "jacobi", text.sampled
-        if recycled is not None:
-            found[recycled] = 0.2, "recycled", text.sampled, min(sureness, 3), order
-        if matched is not None:
-            agreement = order == 2 and (1 if matched == recycled else -1)
-            found[matched] = min(0.1 + 0.12 * sureness, 0.9), "matched", text.sampled, sureness, agreement
-        return found
-
-    def _rate(self, kind: _Kind) -> float:
-        return self._rates.get(kind, kind)[0]
-
-    def _text(self, sequence: Sequence) -> _Text:
-        """Brought up to date. Every new token tests the candidates for it, whether or not they were bought."""
-        tokens, text = sequence.tokens, self._texts.get(sequence)
-        if text is None:
-            matches, ending = Matches(tokens), tuple(tokens[-ORDERS[0] :])
-            state = _State(ending, matches.following(Match(), ending))
-            text = self._texts[sequence] = _Text(matches, state, len(tokens), sequence.job.sampling.temperature > 0)
-        for position in range(text.length, len(tokens)):
-            for token, kind in self._candidates(text, text.state).items():
-                rate, seen = self._rates.get(kind, (kind[0], PRIOR_WEIGHT))
-                self._rates[kind] = rate + ((token == tokens[position]) - rate) / (seen + 1), min(seen + 1, RATE_MEMORY)
-            text.matches.add(text.state.ending, position)
-            text.state, text.length = _after(text, text.state, tokens[position]), position + 1
-        return text
+    def _sources_of(self, sequence: Sequence) -> Sources:
+        """Brought up to date."""
+        sources = self._sources.get(sequence)
+        if sources is None:
+            sources = self._sources[sequence] = Sources(sequence, self._rates)
+        sources.update()
+        return sources
 
     def _window(self, sequence: Sequence, rows: int, spare: int) -> list[Path]:
         """The Jacobi window's rows, if they are all but free."""
@@ -171,16 +141,8 @@ class Auto(Drafter):
         for row in range(rows + 1, rows + min(size, spare) + 1):
             if (price := price * self._prices.growth(row)) > CHEAP_WINDOW:
                 return []
-        text = self._texts[sequence]
-        text.window = text.window or Window(sequence, self._jacobi)
-        columns = text.window.columns() if size <= spare else ()
-        return [
-            path
-            for column in columns
-            for path in usable_prefixes(column, sequence.guess_depth(), sequence.job.end_tokens)
-        ]
-
-
-def _after(text: _Text, state: _State, token: int) -> _State:
-    ending = (*state.ending[1 - ORDERS[0] :], token)
-    return _State(ending, text.matches.following(state.match, ending))
+        sources = self._sources[sequence]
+        sources.window = sources.window or Window(sequence, self._jacobi)
+        columns = sources.window.columns() if size <= spare else ()
+        depth, end_tokens = sequence.guess_depth(), sequence.job.end_tokens
+        return [path for column in columns for path in usable_prefixes(column, depth, end_tokens)]

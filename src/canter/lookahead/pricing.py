@@ -23,6 +23,7 @@ class Prices:
         self._elasticities = list(_FIRST_ELASTICITIES)
         self._doubts: list[float] = []
         self._last = (0, 0, 0.0)
+        self.step_seconds = 0.0  # of late, for the same answers with no guesses
         self.set_context(0)
 
     def set_context(self, length: int) -> None:
@@ -35,9 +36,17 @@ class Prices:
         """The time of a step with this many rows, over that of one with a row fewer."""
         return math.exp(self._elasticities[_BANDS[rows]] * _STEPS[rows])
 
+    def row_time(self, rows: int, spare: int) -> float:
+        """Of each of the first few guesses, in steps of so many rows."""
+        guesses = min(2 * rows + 1, spare)
+        average = (math.prod(map(self.growth, range(rows + 1, rows + guesses + 1))) - 1) / guesses
+        return max(average, self.growth(rows + 1) - 1)  # if the first is never bought, the others stay hopeful
+
     def learn(self, answers: int, rows: int, seconds: float) -> None:
         """A Kalman filter's update: the bands that are most in doubt take most of the surprise."""
         (answers_before, rows_before, seconds_before), self._last = self._last, (answers, rows, seconds)
+        plain = seconds / math.prod(map(self.growth, range(answers + 1, rows + 1)))
+        self.step_seconds += (plain - self.step_seconds) / (8 if answers == answers_before else 1)
         if answers != answers_before or rows == rows_before or not seconds or not seconds_before:
             return
         spans: dict[int, float] = defaultdict(float)

@@ -10,7 +10,7 @@ from canter.devices.host import shared_host
 from canter.errors import CanterError
 from canter.parallel.program import RankProgram
 from canter.parallel.ranks import Ranks
-from canter.parallel.shares import CLOSE, Open, Share, open_share
+from canter.parallel.shares import CLOSE, Open, Share, open_account, open_device
 from canter.runtime import Runner, State, WeightStore
 
 
@@ -33,7 +33,8 @@ def _hold(ranks: Ranks, order: Open) -> None:
     with ExitStack() as resources:
         with _on_signals(_exit):  # a load may take minutes, and has nothing to finish
             host = resources.enter_context(shared_host("cpu"))
-            plan, device, account = resources.enter_context(open_share(order, ranks, host))
+            plan, device = order.plan(ranks), resources.enter_context(open_device(host, ranks, order.settings))
+            account = resources.enter_context(open_account(host, ranks, plan, device, order.settings))
         ranks.answer(Share.of(plan, account))
         if (sizes := ranks.next_order()) == CLOSE:
             return

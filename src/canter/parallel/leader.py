@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from canter.cache import capacities_for
+from canter.cache import Cache, capacities_for
 from canter.decoding.sampler import Sampler
 from canter.devices.device import Launch
 from canter.devices.host import shared_host
-from canter.engine import Engine, EngineSettings
-from canter.engine.opening import fit_context, start_engine
+from canter.engine import Draft, Engine, EngineSettings
+from canter.engine.opening import fit_context, limits_of
 from canter.errors import CanterError, ModelError, UnsupportedError
 from canter.graph.batch import Move, Segment
 from canter.graph.graph import Graph
@@ -18,7 +18,7 @@ from canter.graph.state import StateLayout
 from canter.lookahead.drafter import Drafter
 from canter.parallel.program import RankProgram, gathers_of
 from canter.parallel.ranks import Ranks
-from canter.parallel.shares import CLOSE, Open, Share, open_share
+from canter.parallel.shares import CLOSE, Open, Share, open_account, open_device
 from canter.runtime import Program, Runner, State, WeightStore
 
 
@@ -31,9 +31,17 @@ class Split:
 
 
 def open_split_engine(
-    trace: Callable[[], Graph], quantize: str | None, ranks: Ranks, settings: EngineSettings, drafter: Drafter | None
+    trace: Callable[[], Graph],
+    quantize: str | None,
+    ranks: Ranks,
+    settings: EngineSettings,
+    lookahead: Drafter | Draft | None,
 ) -> tuple[Engine, Split]:
-    """Every rank calls `trace`, so it must pickle. The engine's `weight_bytes` are this rank's alone."""
+    """Every rank calls `trace`, so it must pickle. The engine's `weight_bytes` are this rank's alone.
+
+    A draft network is not split: this rank runs all of it.
+    """
+    draft = lookahead if isinstance(lookahead, Draft) else None
     if settings.device != "cpu":
         raise UnsupportedError("tensor parallelism runs on the CPU only")
     if not ranks.in_use.acquire(blocking=False):
@@ -43,8 +51,13 @@ def open_split_engine(
         resources.callback(ranks.order, CLOSE)
         ranks.order(order := Open(trace, quantize, settings), answered=True)
         host = resources.enter_context(shared_host("cpu"))
-        plan, device, account = resources.enter_context(open_share(order, ranks, host))
-        shares = [Share.of(plan, account), *_answers(ranks)]
+        own_plan, device = order.plan(ranks), resources.enter_context(open_device(host, ranks, settings))
+        plan = draft.joined(own_plan) if draft else own_plan
+        if plan.state.windows != own_plan.state.windows:
+            raise UnsupportedError("with tensor parallelism, a draft head's window must be one of the model's")
+        draft_account = draft.open_account(host, device, settings, resources) if draft else None
+        account = resources.enter_context(open_account(host, ranks, plan, device, settings))
+        shares = [Share.of(own_plan, account)._replace(unit_bytes=plan.state.unit_bytes), *_answers(ranks)]
         account.budget = _common_budget(shares)
         context = fit_context(plan.state, account.budget, settings)
 
@@ -60,7 +73,17 @@ def open_split_engine(
             weight_bytes=[share.weight_bytes for share in shares],
             gathered_bytes=[4 * op.parts * sum(op.widths) for op in gathers_of(plan)],
         )
-        return start_engine(host, runner, sampler, account, settings, drafter, resources), split
+        cache = Cache(plan.state, account, runner.state.release, prefixes=settings.prefix_cache)
+        engine = Engine(
+            host=host,
+            runner=runner,
+            sampler=sampler,
+            cache=cache,
+            drafter=lookahead.start(runner, cache, store, draft_account) if isinstance(lookahead, Draft) else lookahead,
+            limits=limits_of(runner, settings),
+            resources=resources,
+        )
+        return engine, split
 
 
 def _common_budget(shares: list[Share]) -> int:

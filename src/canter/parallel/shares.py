@@ -8,7 +8,7 @@ from canter.devices.device import Device
 from canter.devices.host import Host
 from canter.devices.ledger import Account
 from canter.engine import EngineSettings
-from canter.engine.opening import demand_of
+from canter.engine.settings import demand_of
 from canter.graph.graph import Graph
 from canter.parallel.program import gathers_of
 from canter.parallel.ranks import Ranks
@@ -26,6 +26,9 @@ class Open(NamedTuple):
     trace: Callable[[], Graph]
     quantize: str | None
     settings: EngineSettings
+
+    def plan(self, ranks: Ranks) -> Plan:
+        return plan_share(self.trace(), self.quantize, ranks.rank, ranks.size)
 
 
 class Share(NamedTuple):
@@ -47,10 +50,16 @@ def plan_share(graph: Graph, quantize: str | None, rank: int, ranks: int) -> Pla
 
 
 @contextmanager
-def open_share(order: Open, ranks: Ranks, host: Host) -> Iterator[tuple[Plan, Device, Account]]:
-    """The ranks on one machine divide its cores and its memory."""
-    plan = plan_share(order.trace(), order.quantize, ranks.rank, ranks.size)
-    with host.device(order.settings.threads or ranks.cores()) as device:
-        demand = demand_of(plan, device, order.settings)
-        with host.account(demand, lambda: device.available_memory() // ranks.on_machine) as account:
-            yield plan, device, account
+def open_device(host: Host, ranks: Ranks, settings: EngineSettings) -> Iterator[Device]:
+    """The ranks on one machine divide its cores."""
+    with host.device(settings.threads or ranks.cores()) as device:
+        yield device
+
+
+@contextmanager
+def open_account(host: Host, ranks: Ranks, plan: Plan, device: Device, settings: EngineSettings) -> Iterator[Account]:
+    """And its memory."""
+    with host.account(
+        demand_of(plan, device, settings), lambda: device.available_memory() // ranks.on_machine
+    ) as account:
+        yield account

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from canter.compiler.memory import record_format
 from canter.devices.device import Device
 from canter.graph.batch import MAX_ROWS, PAGE, Pages, Row, Segment, Slot, rows_of
-from canter.graph.state import StateLayout
+from canter.graph.graph import Graph
+from canter.graph.ops import Attention, Recurrent
+from canter.runtime.state import State
 
 _ROW = struct.Struct(record_format(Row))
 _COUNTS = struct.Struct("qq48x")  # of all rows and of the wanted ones, alone in a cache line
@@ -30,19 +32,13 @@ class Batch:
     A sequence's page tables stay in place for as long as its segments bring the same `pages` object.
     """
 
-    def __init__(
-        self,
-        layout: StateLayout,
-        capacities: Sequence[int],
-        device: Device,
-        *,
-        tokens: int,
-        context: int,
-        max_rows: int,
-    ) -> None:
-        """Ids run up to `tokens`, and positions up to `context`."""
+    def __init__(self, state: State, graph: Graph, device: Device, *, tokens: int, context: int, max_rows: int) -> None:
+        """Ids run up to `tokens`, and positions up to `context`. The graph may use only a part of the state."""
         self.max_rows, self._tokens, self._context = max_rows, tokens, context
-        self._windows, (*self._page_counts, self._slot_count, self._update_count) = layout.windows, capacities
+        layout, ops = state.layout, [tensor.op for tensor in graph.tensors]
+        self._windows, (*self._page_counts, slot_count, self._update_count) = layout.windows, state.capacities
+        self._read_windows = {op.window for op in ops if isinstance(op, Attention)}
+        self._slot_count = slot_count if any(isinstance(op, Recurrent) for op in ops) else 0
         longest = sum((min(window or context, context) + 2 * max_rows) // PAGE + 3 for window in layout.windows)
         self._table_words = max_rows * longest
         self._written: dict[int, _Tables] = {}  # by the identity of their `pages`, which they keep alive
@@ -106,7 +102,7 @@ class Batch:
         ):
             if not ids or min(ids) < 0 or max(ids) >= count or (first and not window):
                 raise ValueError(f"invalid segment: it has the pages {pages}")
-            if first and window:
+            if first and window and window in self._read_windows:
                 least_start = max(least_start, first * PAGE + window - 1)
             places = min(places, (first + len(ids)) * PAGE)
             words[index] = entry + len(words) - first

@@ -45,9 +45,7 @@ class Program:
     def __init__(self, plan: Plan, store: WeightStore, state: State, context: int, max_rows: int = MAX_ROWS) -> None:
         self.device, self.state, self.context = store.device, state, context
         self.tokens = _embedded_tokens(plan.graph, context)
-        self.batch = Batch(
-            state.layout, state.capacities, self.device, tokens=self.tokens, context=context, max_rows=max_rows
-        )
+        self.batch = Batch(state, plan.graph, self.device, tokens=self.tokens, context=context, max_rows=max_rows)
         self._formats, self._store, self._kernels = plan.formats, store, kernels_for(self.device.target)
         self._tables, self.files = plan.tables, store.files
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
