@@ -27,7 +27,7 @@ _RANKED = np.dtype(list(zip(Ranked._fields, record_format(Ranked), strict=True))
 _BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
 
 
-class Rules:
+class RuleTable:
     """How each wanted row's token is chosen, where kernels read it. Before a step: `clear`, then add the rows."""
 
     def __init__(self, program: Program) -> None:
@@ -80,7 +80,7 @@ class Sampler:
 
     def __init__(self, program: Program) -> None:
         device, vocabulary, batch = program.device, program.outputs["logits"].width, program.batch
-        self.rules = Rules(program)
+        self.rules = RuleTable(program)
         choices = device.share(batch.max_rows * _CHOICE.size)
         alternatives = device.share(batch.max_rows * MAX_LOGPROBS * _RANKED.itemsize)
         logprobs = device.reserve(batch.max_rows * 4 * padded(vocabulary), huge=False)

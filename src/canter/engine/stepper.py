@@ -15,7 +15,7 @@ from canter.engine.scheduler import Scheduler
 from canter.errors import ModelError, RequestError, ResourceError
 from canter.graph.batch import MAX_ROWS, Segment
 from canter.kernels.sampling import NOT_FINITE, Choice
-from canter.lookahead.drafter import Drafter, Read
+from canter.lookahead.drafter import Drafter, Progress
 from canter.runtime import Runner
 
 logger = logging.getLogger(__name__)
@@ -124,8 +124,8 @@ class Stepper:
                 self.end(part.sequence, error)
         self._masking.step_seconds = seconds = time.perf_counter() - start
         if self.drafter:
-            if self.drafter.follows and (reads := _reads(parts, paths)):
-                self.drafter.follow(reads)
+            if self.drafter.follows and (progress := _progress_of(parts, paths)):
+                self.drafter.follow(progress)
             decoded = all(len(part.segment.trunk) == part.segment.wanted == 1 for part in parts)
             self.drafter.timed(len(parts) if decoded else 0, len(choices), seconds)
         for sequence in endings:
@@ -231,11 +231,13 @@ class Stepper:
         return Token(choice.token, guessed, choice.logprob, self._sampler.alternatives(row, alternatives))
 
 
-def _reads(parts: list[_Part], paths: list[list[int]]) -> list[Read]:
-    reads, first = [], 0
+def _progress_of(parts: list[_Part], paths: list[list[int]]) -> list[Progress]:
+    progress, first = [], 0
     for (sequence, segment, *_), path in zip(parts, paths, strict=True):
         guesses = first + len(segment.trunk)
         if sequence.lease:
-            reads.append(Read(sequence, segment.start, [*range(first, guesses), *(guesses + node for node in path)]))
+            progress.append(
+                Progress(sequence, segment.start, [*range(first, guesses), *(guesses + node for node in path)])
+            )
         first = guesses + len(segment.tree.tokens)
-    return reads
+    return progress

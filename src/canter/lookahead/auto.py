@@ -8,18 +8,19 @@ from weakref import WeakKeyDictionary
 from canter.decoding.sequence import Sequence
 from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
-from canter.lookahead.drafter import Drafter, Read
+from canter.lookahead.drafter import Drafter, Progress
 from canter.lookahead.drafting import Drafting, Market
 from canter.lookahead.jacobi import JacobiSettings, Window
 from canter.lookahead.network import Network
 from canter.lookahead.pricing import Prices
-from canter.lookahead.sources import Rates, Sources, Spot
+from canter.lookahead.sources import Rates, GuessSources, Spot
 from canter.lookahead.trees import Path, paths_of, tree_of, usable_prefixes
 
 MOST_GUESSES = 15  # for one answer
 FORCED_CHANCE = 0.95  # a grammar's text is certain, though not how it is cut into tokens
 CHEAP_WINDOW = 1.05  # the most that the Jacobi window may multiply a step's time by
-EXPLORATION = 32  # every so many steps, more rows or fewer than seem worth it
+EXPLORATION = 32  # every so many steps, a row more than seems worth it, to keep its price known
+PLAIN_EVERY = 128  # steps, and oftener at first, one has no guesses: the rows that are always bought have prices too
 CROWD = 8  # answers, past which drafting rests while rows are expensive
 EXPENSIVE_ROW = 0.7  # of the time of an average row
 SPEEDUP_MEMORY = 24  # steps
@@ -31,7 +32,7 @@ class Auto(Drafter):
         self._drafting = Drafting(network, self._rates) if network else None
         self.follows = network is not None
         self._resting = False
-        self._sources: WeakKeyDictionary[Sequence, Sources] = WeakKeyDictionary()
+        self._sources: WeakKeyDictionary[Sequence, GuessSources] = WeakKeyDictionary()
         self._tokens = self._time = 1.0  # recent steps' averages, each over what it would be with no guesses
 
     def propose(self, sequences: abc.Sequence[Sequence], rows: int, spare: int) -> list[Tree]:
@@ -40,7 +41,8 @@ class Auto(Drafter):
         self._prices.set_context(len(sequences[0].tokens))
         exploring, row_time = self._steps % EXPLORATION == 0, self._prices.growth(rows + min(spare, 1)) - 1
         self._resting = len(sequences) > CROWD and not exploring and row_time > EXPENSIVE_ROW / rows
-        if self._resting or not spare:
+        plain = self._steps % PLAIN_EVERY == 0 or self._steps in (4, 16, 48)
+        if self._resting or plain or not spare:
             return [Tree()] * len(sequences)
         sources = {sequence: self._sources_of(sequence) for sequence in sequences}
         token_rate, drafting_time = rows * max(self._tokens / self._time, 1.0), 0.0
@@ -64,9 +66,7 @@ class Auto(Drafter):
         self._time += (outcome[1] + drafting_time - self._time) / SPEEDUP_MEMORY
 
         paths: dict[Sequence, list[Path]] = {sequence: [] for sequence in sequences}
-        if exploring:  # prices are learned only from steps that differ
-            bought = bought + 1 if self._steps % (3 * EXPLORATION) else bought // 2
-        for sequence, path in offered[:bought]:
+        for sequence, path in offered[: bought + exploring]:
             paths[sequence].append(path)
         if len(sequences) == 1:
             own = paths[sequences[0]]
@@ -87,9 +87,9 @@ class Auto(Drafter):
         if sources.window:
             sources.window.advance(root, dict(zip(paths_of(tree), choices, strict=True)))
 
-    def follow(self, reads: abc.Sequence[Read]) -> None:
+    def follow(self, progress: abc.Sequence[Progress]) -> None:
         if self._drafting:
-            self._drafting.network.follow(reads)
+            self._drafting.network.follow(progress)
 
     def timed(self, answers: int, rows: int, seconds: float) -> None:
         if answers:
@@ -101,7 +101,7 @@ class Auto(Drafter):
         if self._drafting:
             self._drafting.network.release(sequence)
 
-    def _guesses(self, sources: abc.Mapping[Sequence, Sources]) -> abc.Iterator[tuple[Sequence, Path, float]]:
+    def _guesses(self, sources: abc.Mapping[Sequence, GuessSources]) -> abc.Iterator[tuple[Sequence, Path, float]]:
         """Every answer's possible guesses, with the chance that each is reached and right, likeliest first."""
         counts, order = dict.fromkeys(sources, 0), count()
         heap: list[tuple[float, int, Sequence, Path, Spot]] = []
@@ -127,11 +127,11 @@ class Auto(Drafter):
                 yield sequence, path, -loss
                 expand(sequence, path, sources[sequence].after(spot, path[-1]), -loss)
 
-    def _sources_of(self, sequence: Sequence) -> Sources:
+    def _sources_of(self, sequence: Sequence) -> GuessSources:
         """Brought up to date."""
         sources = self._sources.get(sequence)
         if sources is None:
-            sources = self._sources[sequence] = Sources(sequence, self._rates)
+            sources = self._sources[sequence] = GuessSources(sequence, self._rates)
         sources.update()
         return sources
 

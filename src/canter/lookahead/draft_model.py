@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from canter.cache import Cache, Lease
 from canter.decoding.sequence import Sequence
 from canter.graph.batch import MAX_ROWS, Segment, Tree
-from canter.lookahead.drafter import Read
+from canter.lookahead.drafter import Progress
 from canter.lookahead.network import Beliefs, Guesser, Network, Question
 from canter.lookahead.trees import Path
 
@@ -44,7 +44,7 @@ class DraftModel(Network):
         draft = self._drafts.get(sequence)
         return len(sequence.tokens) - (draft.lease.length + draft.trunk if draft else 0)
 
-    def follow(self, reads: abc.Sequence[Read]) -> None:
+    def follow(self, progress: abc.Sequence[Progress]) -> None:
         pass
 
     def release(self, sequence: Sequence) -> None:

@@ -9,7 +9,7 @@ from canter.graph.batch import Tree
 from canter.kernels.sampling import Choice
 
 
-class Read(NamedTuple):
+class Progress(NamedTuple):
     """What one sequence has kept of a step."""
 
     sequence: Sequence
@@ -33,7 +33,7 @@ class Drafter(ABC):
     def observe(self, sequence: Sequence, tree: Tree, choices: abc.Sequence[Choice], path: abc.Sequence[int]) -> None:
         """The sequence has grown by the guesses in `path` and one token more. `choices` start with the trunk's."""
 
-    def follow(self, reads: abc.Sequence[Read]) -> None:
+    def follow(self, progress: abc.Sequence[Progress]) -> None:
         """The step's outputs can still be read, and each of its sequences still has its lease."""
 
     def timed(self, answers: int, rows: int, seconds: float) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from canter.decoding.sequence import Sequence
 from canter.lookahead.network import Network
-from canter.lookahead.sources import Kind, Rates, Sources, Spot
+from canter.lookahead.sources import Kind, Rates, GuessSources, Spot
 from canter.lookahead.trees import Path
 
 MOST_DEPTH = 8
@@ -46,7 +46,7 @@ class Drafting:
         """The engine has worked for so long."""
         self._balance = FIRST_STEPS * seconds if self._balance is None else self._balance + STAKE * seconds
 
-    def consult(self, sources: abc.Mapping[Sequence, Sources], market: Market, exploring: bool) -> float:
+    def consult(self, sources: abc.Mapping[Sequence, GuessSources], market: Market, exploring: bool) -> float:
         """Add the network's beliefs to the sources, for as long as that pays. Returns the time that it took."""
         self._balance = min(self._balance or 0.0, MOST_STEPS * market.step_seconds)
         if self._balance <= 0:
@@ -87,7 +87,7 @@ class Drafting:
         return spent
 
     def _worth(
-        self, sequence: Sequence, sources: Sources, chain: _Chain, market: Market
+        self, sequence: Sequence, sources: GuessSources, chain: _Chain, market: Market
     ) -> tuple[float, Kind | None, float]:
         """The tokens that a run is expected to add, the kind of that estimate, and the text's own best chance."""
         path, spot, reach = chain

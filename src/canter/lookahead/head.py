@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from canter.cache import Cache
 from canter.decoding.sequence import Sequence
 from canter.graph.batch import PAGE, Segment, Tree
-from canter.lookahead.drafter import Read
+from canter.lookahead.drafter import Progress
 from canter.lookahead.network import Beliefs, Guesser, Network, Question
 from canter.lookahead.trees import Path
 from canter.runtime.buffers import Port
@@ -50,9 +50,9 @@ class DraftHead(Network):
     def lag(self, sequence: Sequence) -> int:
         return 1
 
-    def follow(self, reads: abc.Sequence[Read]) -> None:
-        features, due = self._features[: max(read.rows[-1] for read in reads) + 1], []
-        for sequence, start, rows in reads:
+    def follow(self, progress: abc.Sequence[Progress]) -> None:
+        features, due = self._features[: max(each.rows[-1] for each in progress) + 1], []
+        for sequence, start, rows in progress:
             if unread := self._unread.get(sequence):
                 unread.features = np.concatenate([unread.features, features[rows]])
             else:

@@ -7,7 +7,7 @@ ORDERS = (3, 2, 1)  # lengths of the endings that are indexed
 LONGEST = 32  # beyond which a match is no surer
 
 
-class Match(NamedTuple):
+class SuffixMatch(NamedTuple):
     """The text ends as it did before `position`, for `length` tokens. A length of 0 is no match."""
 
     position: int = 0
@@ -29,7 +29,7 @@ class Matches:
         for order in ORDERS:
             self._latest[ending[-order:]] = position
 
-    def following(self, match: Match, ending: tuple[int, ...]) -> Match:
+    def following(self, match: SuffixMatch, ending: tuple[int, ...]) -> SuffixMatch:
         """The best match for `ending`, given the one from before its last token."""
         position, length = match
         length = length + 1 if length and self.tokens[position] == ending[-1] and position + 1 < len(self.tokens) else 0
@@ -37,5 +37,5 @@ class Matches:
             if order <= length:
                 break
             if (found := self._latest.get(ending[-order:])) is not None:
-                return Match(found, order)
-        return Match(position + 1, min(length, LONGEST))
+                return SuffixMatch(found, order)
+        return SuffixMatch(position + 1, min(length, LONGEST))

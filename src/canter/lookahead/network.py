@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from canter.compiler.memory import record_format
-from canter.decoding.sampler import Rules
+from canter.decoding.sampler import RuleTable
 from canter.decoding.sequence import Sequence
 from canter.devices.device import Launch
 from canter.graph.batch import Segment
@@ -19,7 +19,7 @@ from canter.kernels import logits as processors
 from canter.kernels.guessing import CONTENDERS, weigh_guesses
 from canter.kernels.logits import Rule
 from canter.kernels.scans import Ranked
-from canter.lookahead.drafter import Read
+from canter.lookahead.drafter import Progress
 from canter.lookahead.trees import Path
 from canter.runtime import Program, Runner
 
@@ -46,7 +46,7 @@ class Network(ABC):
         """The tokens that it must read before it can predict."""
 
     @abstractmethod
-    def follow(self, reads: abc.Sequence[Read]) -> None:
+    def follow(self, progress: abc.Sequence[Progress]) -> None:
         """See `Drafter`."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Guesser:
         `ids`, if the network has a vocabulary of its own, has the model's id for each logit.
         """
         device, batch, logits = program.device, program.batch, program.outputs["logits"]
-        self._rules, self._vocabulary, self._mapped = Rules(program), vocabulary, ids is not None
+        self._rules, self._vocabulary, self._mapped = RuleTable(program), vocabulary, ids is not None
         self._guesses = device.share(batch.max_rows * CONTENDERS * _RANKED.size)
         table = 0
         if ids is not None:

@@ -58,8 +58,9 @@ class Prices:
             surprise -= self._elasticities[band] * span
             variance += self._doubts[band] * span * span
         most = 2 * math.sqrt(variance)  # a step that the system interrupted must not count for much
+        believed = abs(surprise) <= most  # but if such steps keep coming, the doubt must still be there
         surprise = max(min(surprise, most), -most)
         for band, span in spans.items():
             gain = self._doubts[band] * span / variance
             self._elasticities[band] = max(self._elasticities[band] + gain * surprise, 0.0)
-            self._doubts[band] += _DRIFT - gain * span * self._doubts[band]
+            self._doubts[band] += _DRIFT - believed * gain * span * self._doubts[band]

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from canter.decoding.sequence import Sequence
 from canter.lookahead.jacobi import Window
-from canter.lookahead.matches import LONGEST, ORDERS, Match, Matches
+from canter.lookahead.matches import LONGEST, ORDERS, SuffixMatch, Matches
 from canter.lookahead.network import Beliefs
 from canter.lookahead.trees import Path
 
@@ -40,10 +40,10 @@ class Spot(NamedTuple):
     """All that the sources need to know of a text."""
 
     ending: tuple[int, ...]
-    match: Match
+    match: SuffixMatch
 
 
-class Sources:
+class GuessSources:
     def __init__(self, sequence: Sequence, rates: Rates) -> None:
         self._tokens, self._rates = sequence.tokens, rates
         self.sampled = sequence.job.sampling.temperature > 0
@@ -51,7 +51,7 @@ class Sources:
         self.predictions: dict[Hashable, int] = {}  # the likeliest token after a token, or after two
         self.beliefs: dict[Path, Beliefs] = {}  # a network's, after each path from `spot`
         self._matches, ending = Matches(self._tokens), tuple(self._tokens[-ORDERS[0] :])
-        self.spot = Spot(ending, self._matches.following(Match(), ending))
+        self.spot = Spot(ending, self._matches.following(SuffixMatch(), ending))
         self._length = len(self._tokens)  # that `spot` has taken in
 
     def update(self) -> None:
