@@ -29,7 +29,7 @@ class Model:
             "embedding_length": self.width,
             "feed_forward_length": self.mlp_width,
             "attention.head_count": self.heads,
-            "attention.head_count_kv": kv_heads if self.architecture == "lfm2" else self.kv_heads,
+            "attention.head_count_kv": kv_heads if "shortconv.l_cache" in self.more else self.kv_heads,
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_epsilon" if self.architecture == "gpt2" else "attention.layer_norm_rms_epsilon": 1e-5,
@@ -40,10 +40,12 @@ class Model:
     def recurrent(self, layer: int) -> bool:
         if self.architecture == "lfm2":
             return layer not in (2, 5, 8, 10, 12, 14)
+        if self.architecture == "lfm2moe":
+            return layer not in (2, 6, 10, 14, 18, 21)
         return "ssm.inner_size" in self.more and layer % 4 != 3
 
     def tensors(self) -> Shapes:
-        last_norm = "token_embd_norm" if self.architecture == "lfm2" else "output_norm"
+        last_norm = "token_embd_norm" if self.architecture.startswith("lfm2") else "output_norm"
         shapes = {"token_embd.weight": (self.vocabulary, self.width), f"{last_norm}.weight": (self.width,)}
         if not self.tied:
             shapes["output.weight"] = (self.vocabulary, self.width)
@@ -60,14 +62,17 @@ class Model:
         return shapes
 
     def _norms(self) -> Shapes:
-        names = ["attn_norm", "post_attention_norm" if self.architecture.startswith("qwen35") else "ffn_norm"]
-        if self.architecture.startswith("gemma"):
+        names = [
+            "attn_norm",
+            "post_attention_norm" if self.architecture.startswith(("qwen35", "qwen3next")) else "ffn_norm",
+        ]
+        if self.architecture.startswith(("gemma", "lfm3")):
             names += ["post_attention_norm", "post_ffw_norm"]
         return dict.fromkeys(names, (self.width,))
 
     def _mixer(self, layer: int) -> Shapes:
         if self.recurrent(layer):
-            return self._convolution() if self.architecture == "lfm2" else self._delta_net()
+            return self._convolution() if "shortconv.l_cache" in self.more else self._delta_net()
         return self._latent_attention() if self.architecture == "deepseek2" else self._attention()
 
     def _attention(self) -> Shapes:
@@ -79,7 +84,7 @@ class Model:
         shapes |= {"attn_q": (queries + gates, width), "attn_k": (keys, width), "attn_v": (keys, width)}
         if self.architecture == "olmoe":
             shapes |= {"attn_q_norm": (queries,), "attn_k_norm": (keys,)}
-        elif self.architecture not in ("llama", "gemma2"):
+        elif self.architecture not in ("llama", "mistral3", "gemma2"):
             shapes |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
         return shapes
 
@@ -138,6 +143,8 @@ class Model:
         if "expert_shared_feed_forward_length" in self.more:
             shapes |= gated("_shexp", self.more["expert_shared_feed_forward_length"])
             shapes["ffn_gate_inp_shexp"] = (self.width,)
+        if self.architecture == "lfm2moe":
+            shapes["exp_probs_b.bias"] = (count,)
         if self.architecture == "deepseek2":
             shapes |= gated("_shexp", hidden * self.more["expert_shared_count"]) | {"exp_probs_b.bias": (count,)}
         return shapes
@@ -191,6 +198,31 @@ class Qwen4(Model):
         return super()._attention() | {f"indexer.{name}": shape for name, shape in indexer.items()}
 
 
+class Qwen3Next(Model):
+    def keys(self) -> dict[str, Any]:
+        return {key: value for key, value in super().keys().items() if key != "rope.dimension_sections"}
+
+    def _delta_net(self) -> Shapes:
+        shapes = super()._delta_net()
+        (heads, width), _ = shapes.pop("ssm_beta"), shapes.pop("ssm_alpha")
+        return shapes | {"ssm_ba": (2 * heads, width)}
+
+
+class Lfm3(Model):
+    def keys(self) -> dict[str, Any]:
+        slides = [layer % 4 == 0 and layer > 0 for layer in range(self.layers)]
+        return super().keys() | {"attention.sliding_window_pattern": slides, "rope.freq_base_swa": 10_000.0}
+
+    def recurrent(self, layer: int) -> bool:
+        return layer % 2 == 1 or layer == 0
+
+    def tensors(self) -> Shapes:
+        return super().tensors() | {"rope_freqs.weight": (self.head_size // 2,)}
+
+    def _attention(self) -> Shapes:
+        return super()._attention() | {"attn_gate": (self.heads, self.width)}
+
+
 def experts(count: int, chosen: int, width: int) -> dict[str, Any]:
     return {"expert_count": count, "expert_used_count": chosen, "expert_feed_forward_length": width}
 
@@ -235,6 +267,17 @@ MODELS = {
                          "final_logit_softcapping": 30.0}),
     "gemma-3-1b": Model("gemma3", 26, 1152, 6912, 4, 1, 256, 262_144, True, {"attention.sliding_window": 512}),
     "lfm2-1.2b": Model("lfm2", 16, 2048, 8192, 32, 8, 64, 65_536, True, {"shortconv.l_cache": 3}),
+    "lfm2-8b-a1b": Model("lfm2moe", 24, 2048, 7168, 32, 8, 64, 65_536, True,
+                         experts(32, 4, 1792) | {"shortconv.l_cache": 3, "leading_dense_block_count": 2,
+                                                 "expert_gating_func": 2}),
+    "lfm3-1.7b": Lfm3("lfm3", 24, 2048, 7680, 16, 4, 128, 128_000, True,
+                      {"shortconv.l_cache": 7, "attention.sliding_window": 256}),
+    "ministral-3-3b": Model("mistral3", 26, 3072, 9216, 32, 8, 128, 131_072, True,
+                            {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0,
+                             "rope.scaling.original_context_length": 16_384, "rope.scaling.yarn_log_multiplier": 1.0,
+                             "attention.temperature_scale": 0.1}),
+    "qwen3-next-80b-a3b": Qwen3Next("qwen3next", 48, 2048, 5120, 16, 2, 256, 151_936, False,
+                                    delta_net(32) | experts(512, 10, 512) | {"expert_shared_feed_forward_length": 512}),
     "phi-3-mini": Model("phi3", 32, 3072, 8192, 32, 32, 96, 32_064, False,
                         {"context_length": 4096, "attention.sliding_window": 2047}),
     "gpt2": Model("gpt2", 12, 768, 3072, 12, 12, 64, 50_257, True, {"context_length": 1024}),

@@ -20,13 +20,15 @@ import gguf
 import numpy as np
 from published import MODELS, Model
 
-from canter.checkpoint.gguf_file import read_gguf
+from canter.checkpoint.gguf_file import TYPE_NAMES, read_gguf
 from canter.quant import FORMATS
+from canter.quant.decode import decode
 
 SPREAD = 0.02  # the weights' standard deviation, about that of trained ones
 DISTINCT = 65_521  # blocks in a tile; a prime, so that rows differ
 MIXES = ("Q4_0", "Q4_K_M")  # as llama-quantize makes them; any other format is given to every matrix
 NARROW = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are not whole blocks of 256
+TYPES = {name: number for number, name in TYPE_NAMES.items()}  # the gguf package lacks the newest
 NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d", "shortconv.conv", "position_embd")
 
 
@@ -34,19 +36,27 @@ NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d", "shortconv.conv",
 def random_blocks(format: str, spread: float = SPREAD) -> np.ndarray:
     """One tile of [blocks, bytes]. Tensors repeat it, since drawing and quantizing billions of weights is slow."""
     random = np.random.default_rng(0)
-    kind = gguf.GGMLQuantizationType[format]
-    with suppress(NotImplementedError, gguf.QuantError):  # the library makes only the formats with short blocks
-        return gguf.quantize(random.normal(0, spread, (DISTINCT, 32)).astype(np.float32), kind)
-    blocks = random.integers(0, 256, (DISTINCT, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    with suppress(NotImplementedError, KeyError, gguf.QuantError):  # the library makes only some formats' blocks
+        values = random.normal(0, spread, (DISTINCT, 32)).astype(np.float32)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[format])
+    blocks = random.integers(0, 256, (DISTINCT, FORMATS[format].block_bytes), np.uint8)
+    if format == "F8_E4M3":  # up to 0.06, whatever the spread
+        return blocks % 24 | blocks & 0x80
+    if format == "NVFP4":
+        blocks[:, :4] = 4 if spread < 1 else 0x38  # scales of 1/128 or 1
+        return blocks
 
     def scaled(scale: float) -> np.ndarray:
         ratios = {"d": 1.0, "dmin": FORMATS[format].highest / 2}  # for weights whose mean is zero
         for name in ratios.keys() & {field.name for field in FORMATS[format].fields}:
             _, offset = FORMATS[format].locate(name)
             blocks[:, offset : offset + 2] = np.array([scale * ratios[name]], np.float16).view(np.uint8)
+        if format == "IQ1_M":  # its scale is the top nibbles of its last four pairs of bytes
+            nibbles = np.float16(scale).view(np.uint16) >> np.arange(0, 16, 4) & 0xF
+            blocks[:, -7::2] = blocks[:, -7::2] & 0xF | nibbles << 4
         return blocks
 
-    return scaled(spread / gguf.dequantize(scaled(1.0), kind).std())
+    return scaled(spread / decode(FORMATS[format], scaled(1.0)).std())
 
 
 def choose_format(mix: str, model: Model, name: str, shape: tuple[int, ...]) -> str:
@@ -106,9 +116,9 @@ def write_gguf(name: str, mix: str, vocabulary: Path, output: Path, layers: int 
 
     tensors = {tensor: (shape, choose_format(mix, model, tensor, shape)) for tensor, shape in model.tensors().items()}
     for tensor, (shape, format) in tensors.items():
-        kind = gguf.GGMLQuantizationType[format]
-        stored = gguf.quant_shape_to_byte_shape(shape, kind)
-        writer.add_tensor_info(tensor, stored, np.dtype(np.uint8), prod(stored), kind)
+        writer.add_tensor_info(
+            tensor, shape, np.dtype(np.float32), FORMATS[format].row_bytes(prod(shape)), TYPES[format]
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -119,8 +129,8 @@ def write_gguf(name: str, mix: str, vocabulary: Path, output: Path, layers: int 
         else:
             # Were the embedding small, attention would make all rows alike, and they would choose the same experts.
             spread = 4.0 if tensor == "token_embd.weight" and "expert_count" in model.more else SPREAD
-            stored = gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[format])
-            writer.write_tensor_data(np.resize(random_blocks(format, spread), stored))
+            blocks = random_blocks(format, spread).view(np.uint8)
+            writer.write_tensor_data(np.resize(blocks, FORMATS[format].row_bytes(prod(shape))))
     writer.close()
 
 
