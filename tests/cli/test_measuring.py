@@ -95,3 +95,8 @@ def test_profile_accounts_for_a_step_and_writes_a_timeline_and_listings(
     assert whole == pytest.approx(microseconds / 1e3 / steps, abs=0.001)
     assert sum(parts) == pytest.approx(microseconds / 1e3 / steps, abs=0.001 * len(parts))
     assert all(any((tmp_path / "kernels").glob(f"*-product.{suffix}")) for suffix in ("ll", "s"))
+
+
+def test_inspect_judges_by_the_memory_that_it_is_given(canter_command):
+    facts = json.loads(canter_command("inspect", MODEL, "--memory", "1KB", "--json").out)
+    assert (facts["available_bytes"], facts["runs"]) == (1000, False)

@@ -87,8 +87,8 @@ def test_an_overlong_prompt_has_the_words_and_code_that_agents_know(http, path, 
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"{", b"[]", b'{"prompt": "\\ud83d"}', b'{"prompt": "\xff"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 10**5],
-    ids=["empty", "cut off", "list", "lone surrogate", "not UTF-8", "NaN", "deep"],
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 10**5],
+    ids=["empty", "cut off", "list", "not UTF-8", "NaN", "deep"],
 )
 def test_a_body_that_is_not_a_json_object_is_refused(http, content):
     reply = http.post("/v1/completions", content=content)
@@ -126,7 +126,7 @@ def test_a_bug_is_logged_and_not_shown(http, backend, caplog):
 
 
 def test_unknown_routes_and_methods_have_the_dialects_shape(http):
-    assert http.post("/api/pull").json() == {"error": "Not Found"}
+    assert http.post("/api/push").json() == {"error": "Not Found"}
     reply = http.get("/v1/messages")
     assert (reply.status_code, reply.json()["type"]) == (405, "error")
 

@@ -50,6 +50,11 @@ def test_the_family_is_known_by_its_architecture_and_tokens(architecture, tokens
     assert opened(architecture, tokenizer).render(TALK).text.startswith(start)
 
 
+@pytest.mark.parametrize(("name", "family"), [("Qwen3-Coder", "qwen3-coder"), ("Qwen3", "qwen3")])
+def test_qwen3_coder_is_known_by_its_name(name, family):
+    assert opened("qwen3moe", byte_level(CHATML.split()), **{"general.basename": name}).source == FAMILIES[family]
+
+
 def test_mistrals_sentence_piece_vocabulary_has_a_space_after_each_control_token():
     tokenizer = sentence_piece(controls=["<s>", "</s>", *MISTRAL.split()])
     assert opened("llama", tokenizer).render(TALK).text == "<s>[INST] U[/INST] A</s>[INST] S\n\nV[/INST]"
@@ -72,6 +77,7 @@ WITH_SYSTEM = {name for name in CASES if CASES[name]["messages"][0]["role"] == "
     [
         ("qwen2.5", "Qwen-Qwen2.5-7B-Instruct", ALL),
         ("qwen3", "Qwen-Qwen3-0.6B", ALL),
+        ("qwen3-coder", "Qwen3-Coder", ALL),
         ("qwen3.5", "Qwen3.5-4B", ALL),
         ("llama3.1", "meta-llama-Llama-3.1-8B-Instruct", ALL),
         ("lfm2", "LFM2.5-Instruct", ALL),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from canter.api.preprocessor import Preprocessor
 from canter.api.protocol import Chat, Completion, ModelInfo, PreparedRequest, Request
 from canter.api.values import token_ids
+from canter.errors import RequestError
 
 # Text that is only counted may be longer than the context, but tokenizing takes some 300 bytes a token.
 _MAX_COUNTED = 2**18
@@ -26,6 +27,8 @@ class Frontend:
         return self.tokenizer.encode(text, add_special, self._countable)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
+        if len(tokens) > self._countable:
+            raise RequestError(f"tokens has {len(tokens):,} ids, over the limit of {self._countable:,}", "tokens")
         return self.tokenizer.decode(token_ids("tokens", tokens))
 
     def token_bytes(self, token: int) -> bytes:

@@ -86,5 +86,5 @@ class LoadOptions(FitOptions, total=False):
     cache_memory: Annotated[
         int | str | None, ByteSize("A cap on KV and recurrent state: bytes, or a size such as 4GB.")
     ]
-    chat_template: Annotated[str | PathLike[str] | None, File("A Jinja file, which replaces the model's own template.")]
+    chat_template: Annotated[str | PathLike[str] | None, File("A Jinja file to replace the model's own template.")]
     tensor_parallel: Annotated[bool, Switch("Split the model over the ranks that mpiexec starts.", default=False)]

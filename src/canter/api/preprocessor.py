@@ -81,7 +81,9 @@ class Preprocessor:
     def with_constraint(self, prepared: PreparedRequest) -> PreparedRequest:
         """With the start of each sample's constraint, if it needs one. Compiling a new grammar may take seconds."""
         answer_format, budget = prepared.answer_format, prepared.reasoning_budget
-        start = self._grammars.compile(answer_format, *prepared.rule) if answer_format.needs_grammar else None
+        start = None
+        if answer_format.needs_grammar:
+            start = self._grammars.compile(answer_format, *prepared.rule, prepared.job.salt)
         if budget is not None and answer_format.reasoning:
             start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
         return replace(prepared, constraint=start)

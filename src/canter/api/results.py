@@ -72,11 +72,12 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
     for chunk in chunks:
         for delta in chunk.tool_calls:
             calls.setdefault(delta.index, []).append(delta)
+    joined = [replace(call[0], arguments="".join(delta.arguments for delta in call)) for call in calls.values()]
     return replace(
         chunks[-1],
         text="".join(chunk.text for chunk in chunks),
         reasoning="".join(chunk.reasoning for chunk in chunks),
-        tool_calls=[replace(call[0], arguments="".join(delta.arguments for delta in call)) for call in calls.values()],
+        tool_calls=joined,
         tokens=[token for chunk in chunks for token in chunk.tokens],
         prompt_tokens=chunks[0].prompt_tokens,
     )

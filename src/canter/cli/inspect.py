@@ -19,6 +19,7 @@ def inspect(model: ModelArgument, fit: FitOptions, as_json: AsJson = False) -> N
         return
     formats = (f"{name} {count / facts['parameters']:.1%}" for name, count in facts["formats"].items())
     state = f"{size(facts['token_bytes'])} a token, at most {size(facts['context_bytes'])} for a whole context"
+    verdict = "yes, on {cores} cores ({target})" if facts["runs"] else "no: {reason}"
     print_table(
         {
             "Model": facts["name"],
@@ -32,9 +33,7 @@ def inspect(model: ModelArgument, fit: FitOptions, as_json: AsJson = False) -> N
             "Weights": f"{size(facts['weight_bytes'])} as {facts['format']}",
             "Each sequence": state,
             "Memory available": size(facts["available_bytes"]),
-            "Runs here": f"yes, on {facts['cores']} cores ({facts['target']})"
-            if facts["runs"]
-            else f"no: {facts['reason']}",
+            "Runs here": verdict.format_map(facts),
         }
     )
 

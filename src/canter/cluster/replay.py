@@ -26,7 +26,8 @@ class Transcript:
             return None
         ids, start = [token.id for token in chunk.tokens], self._read["tokens"]
         known = self._tokens[start : start + len(ids)]
-        if ids[: len(known)] != known or (chunk.finish_reason and start + len(ids) < len(self._tokens)):
+        ends_early = chunk.finish_reason and start + len(ids) < len(self._tokens)
+        if ids[: len(known)] != known or ends_early:
             raise CanterError("a replica died, and the next gave another answer: they must all run the same model")
         news = replace(
             chunk,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 
@@ -12,8 +13,9 @@ def on_gpu(options: Mapping[str, Any]) -> bool:
 def cores_each(hosts: Sequence[float], replicas: int) -> float:
     """The most cores that each replica can reserve on hosts with these: whole ones, or hundredths of one."""
     hundredths = [round(cores * 100) for cores in hosts]
-    shares: list[int] = [*range(max(hundredths, default=0) // 100 * 100, 100, -100), *range(100, 0, -1)]
-    for share in shares:
+    most = max(hundredths, default=0) // 100 * 100
+    whole, partial = range(most, 100, -100), range(100, 0, -1)
+    for share in chain(whole, partial):
         if sum(host // share for host in hundredths) >= replicas:
             return share / 100
     return 0.0

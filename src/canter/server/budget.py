@@ -129,7 +129,6 @@ async def _send_in_pieces(message: Message, send: Send, claim: Claim) -> None:
     for start in range(0, len(body), _PIECE_BYTES):
         await asyncio.sleep(0)  # a send that need not wait gives no other task a turn
         end = start + _PIECE_BYTES
-        await send(
-            {**message, "body": body[start:end], "more_body": end < len(body) or message.get("more_body", False)}
-        )
+        more = end < len(body) or message.get("more_body", False)
+        await send({**message, "body": body[start:end], "more_body": more})
     claim.release(len(body))

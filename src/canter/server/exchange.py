@@ -17,8 +17,10 @@ from canter.server.failures import Failure, explain
 from canter.server.generation import Backlog, Generation
 from canter.server.monitoring import summary
 from canter.server.options import GenerationBody
+from canter.server.replies import send_body, send_headers, send_json
 from canter.server.writers import Writer
 
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _LIGHT_TOKENS = 1_000  # without logprobs, this many are written in less time than a thread takes to wake
 
 
@@ -85,22 +87,15 @@ class Exchange(Response):
         self._generation.news.set()
 
     async def _whole(self, send: Send) -> None:
-        """A reply that is longer than a batch is sent as it is encoded, and so has no length."""
         reply = await self._encoding.run(self._reply, self._generation.take())
-        batch = await self._encoding.run(next_batch, reply)
-        length = {"content-length": str(len(batch))} if len(batch) < BATCH_BYTES else {}
-        await _start(send, {"content-type": "application/json"} | length)
-        while len(batch) >= BATCH_BYTES:
-            await self._write(send, batch)
-            batch = await self._encoding.run(next_batch, reply)
-        await self._write(send, batch, more=False)
+        await send_json(send, reply, self._encoding)
 
     def _reply(self, backlog: Backlog) -> Iterator[bytes]:
         return pieces(self._writer.whole(backlog.whole()))
 
     async def _stream(self, send: Send, claim: Claim) -> None:
         writer, generation = self._writer, self._generation
-        await _start(send, {"content-type": writer.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"})
+        await send_headers(send, {"content-type": writer.media_type, **_UNBUFFERED})
         self._written_at = time.monotonic()
         await self._write_events(send, writer.start())
         while generation.backlog.chunks or not self._over:
@@ -109,9 +104,8 @@ class Exchange(Response):
             await self._write_backlog(send, claim)
             if not self._over and time.monotonic() - self._written_at >= self._keep_alive_seconds:
                 await self._write(send, writer.keep_alive())
-        await self._write_events(
-            send, writer.fail(self._failure) if self._failure else writer.finish(), generation.scored
-        )
+        ending = writer.fail(self._failure) if self._failure else writer.finish()
+        await self._write_events(send, ending, heavy=generation.scored)
         await self._write(send, b"" if self._failure else writer.end, more=False)
 
     async def _wait_for_news(self, seconds: float) -> None:
@@ -129,20 +123,17 @@ class Exchange(Response):
 
     async def _write_events(self, send: Send, events: Iterable[Object], heavy: bool = False) -> None:
         frames = map(self._writer.frame, events)
-        while batch := await self._encoding.run(next_batch, frames) if heavy else next_batch(frames):
-            await self._write(send, batch)
+        while True:
+            batch = await self._encoding.run(next_batch, frames) if heavy else next_batch(frames)
+            if batch:
+                await self._write(send, batch)
             if len(batch) < BATCH_BYTES:
                 return
             heavy = True
 
     async def _write(self, send: Send, data: bytes, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+        await send_body(send, data, more)
         self._written_at = time.monotonic()
-
-
-async def _start(send: Send, headers: dict[str, str]) -> None:
-    raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
 
 
 async def _end_when_client_leaves(receive: Receive, claim: Claim) -> None:

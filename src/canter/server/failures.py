@@ -100,7 +100,8 @@ def _overlong(error: ContextLengthError, field: str | None) -> Failure:
 
 def invalid_body(error: ValidationError, body: Any) -> Failure:
     # Every branch of a union reports a fault. The branch that got furthest is the one that the client meant.
-    path, fault = max(((_path(fault, body), fault) for fault in error.errors()), key=lambda pair: len(pair[0]))
+    fault = max(error.errors(), key=lambda fault: len(_path(fault, body)))
+    path = _path(fault, body)
     if not path:
         return Failure(400, "the body must be a JSON object")
     cause = fault.get("ctx", {}).get("error")  # what one of our own validators said

@@ -1,6 +1,5 @@
 """Routes that generate nothing: health, metrics, the tokenizer and the list of models."""
 
-from functools import partial
 from typing import ClassVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -9,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from canter.errors import UnsupportedError
+from canter.server import sizes
 from canter.server.bodies import Body, Ids, Object, Unsupported
 from canter.server.failures import speaks_anthropic
 from canter.server.routes import JsonRoute, served
@@ -39,19 +39,15 @@ def metrics(request: Request) -> Response:
 
 
 async def tokenize(body: TokenizeBody, service: Service) -> Response:
-    async with service.counting:
-        return await service.off_loop(partial(_tokenize, service), body)
-
-
-def _tokenize(service: Service, body: TokenizeBody) -> Response:
-    tokens = service.backend.tokenize(body.content, body.add_special)
-    if not body.with_pieces:
-        return JSONResponse({"tokens": tokens})
-    return JSONResponse({"tokens": [{"id": id, "piece": _piece(service.backend.token_bytes(id))} for id in tokens]})
+    backend = service.backend
+    tokens = await service.tokenizing.run(backend.tokenize, body.content, body.add_special)
+    spelled = ({"id": id, "piece": _piece(backend.token_bytes(id))} for id in tokens)  # each made as it is encoded
+    return service.long_reply({"tokens": spelled if body.with_pieces else tokens}, len(tokens) * sizes.TOKEN_ID)
 
 
 async def detokenize(body: DetokenizeBody, service: Service) -> Response:
-    return JSONResponse({"content": await service.off_loop(service.backend.detokenize, body.tokens)})
+    text = await service.tokenizing.run(service.backend.detokenize, body.tokens)
+    return service.long_reply({"content": text}, len(text) * sizes.BODY_BYTE)
 
 
 async def list_models(request: Request) -> Response:

@@ -1,6 +1,7 @@
 """A request's body: read against a deadline, counted, and parsed."""
 
 import asyncio
+import re
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +19,9 @@ from canter.server.settings import Settings
 _LARGE_BODY_BYTES = 1 << 16  # checking one this long on the event loop could hold up the streams for 15 ms
 _SLOWEST_BYTES_PER_SECOND = 100
 _MAX_STRUCTURES = 500_000  # Python runs nothing else while the parser builds them
+_MAX_ITEMS = 4_000_000
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_SURROGATES = re.compile(b"(?P<pair>%b%b)|%b|%b" % (_HIGH, _LOW, _HIGH, _LOW))
 
 B = TypeVar("B", bound=Body)
 
@@ -67,15 +71,16 @@ def _checked(body: type[B], data: bytes | bytearray) -> tuple[B, int]:
     syntax = _outside_strings(data)
     structures = sum(map(syntax.count, b"[{:"))
     if structures > _MAX_STRUCTURES:
-        raise Failure(
-            413, f"the body has {structures:,} lists, objects and keys, over the limit of {_MAX_STRUCTURES:,}"
-        )
-    try:  # unlike the standard parser, this one refuses lone surrogates and bounds nesting
-        value = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        counted = f"{structures:,} lists, objects and keys"
+        raise Failure(413, f"the body has {counted}, over the limit of {_MAX_STRUCTURES:,}")
+    if (items := syntax.count(b",")) > _MAX_ITEMS:
+        raise Failure(413, f"the body has {items:,} values, over the limit of {_MAX_ITEMS:,}")
+    try:  # unlike the standard parser, this one bounds nesting
+        value = from_json(_without_lone_surrogates(data).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         raise Failure(400, f"the body is not valid JSON in UTF-8: {error}") from None
     try:
-        return body.model_validate(value), structures * sizes.JSON_STRUCTURE + syntax.count(b",") * sizes.JSON_ITEM
+        return body.model_validate(value), structures * sizes.JSON_STRUCTURE + items * sizes.JSON_ITEM
     except ValidationError as error:
         raise invalid_body(error, value) from None
 
@@ -83,5 +88,20 @@ def _checked(body: type[B], data: bytes | bytearray) -> tuple[B, int]:
 def _outside_strings(data: bytes | bytearray) -> bytes:
     """Once escaped quotes are gone, a byte is inside a string if an odd number of quotes come before it."""
     codes = np.frombuffer(data.replace(rb"\\", b"").replace(rb"\"", b""), np.uint8)
-    inside = np.logical_xor.accumulate(codes == ord('"'))
-    return codes[~inside].tobytes()
+    quotes = codes == ord('"')
+    inside = np.logical_xor.accumulate(quotes, out=quotes)  # in place, since a body may be large
+    return codes[np.logical_not(inside, out=inside)].tobytes()
+
+
+def _without_lone_surrogates(data: bytes | bytearray) -> bytes | bytearray:
+    """JavaScript cuts strings between the halves of an emoji, and sends the half with every later turn.
+
+    It becomes U+FFFD, whose escape is as long.
+    """
+    if rb"\ud" not in data and rb"\uD" not in data:
+        return data
+    mended = bytearray(data)
+    for match in _SURROGATES.finditer(data.replace(rb"\\", b"__")):  # an escaped backslash begins no escape
+        if not match["pair"]:
+            mended[match.start() : match.end()] = rb"\ufffd"
+    return mended

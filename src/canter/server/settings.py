@@ -11,7 +11,7 @@ from canter.api.options import CONSTRAINTS, Options
 from canter.errors import RequestError
 
 _HELD_BYTES = 512 << 20
-_HELD_BODIES = 16
+_HELD_BODIES = 8
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Settings:
     no_auth: bool = False  # listen beyond loopback without a key
     allow_origins: Sequence[str] = ()
     allow_hosts: Sequence[str] = ()
-    max_body_bytes: int = 8 << 20
+    max_body_bytes: int = 64 << 20  # clients send every picture of a conversation again with each turn
     max_held_bytes: int | None = None  # by all requests together; see `budget`
     max_samples: int = 128  # in one request: its prompts times `n`
     max_queue: int = 512  # samples, running or waiting

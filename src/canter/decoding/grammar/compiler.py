@@ -53,24 +53,25 @@ class Grammars:
                 self._vocabulary = TokenIndex(self._spellings, self._logits, self._end_tokens)
             return self._vocabulary
 
-    def compile(self, answer_format: AnswerFormat, field: str | None, value: Any) -> Constraint:
+    def compile(self, answer_format: AnswerFormat, field: str | None, value: Any, salt: bytes = b"") -> Constraint:
         """The start of a whole answer's grammar. It is shared, so only its copies may be advanced.
 
-        `field` names the option, if any, whose `value` constrains the answer's text.
+        `field` names the option, if any, whose `value` constrains the answer's text. Only requests with one `salt`
+        share a grammar, or the time to the first token would tell what another had asked for.
         """
         # Without what no grammar depends on, so that more requests find theirs in the cache.
         answer_format = replace(answer_format, stops=(), opens_turn=False)
         if field is not None:
             value = sources.plain(field, value)
             # First by itself, so that its faults are blamed on it, and so that one which nothing matches is found.
-            alone = self._cached(None, field, value)
+            alone = self._cached(None, field, value, salt)
             if answer_format.reasoning is None and answer_format.tools is None:
                 return alone
-        return self._cached(answer_format, field, value)
+        return self._cached(answer_format, field, value, salt)
 
-    def _cached(self, answer_format: AnswerFormat | None, field: str | None, value: Any) -> Constraint:
+    def _cached(self, answer_format: AnswerFormat | None, field: str | None, value: Any, salt: bytes) -> Constraint:
         with _blaming(_blamed(answer_format, field)):
-            key = hashlib.sha256(pickle.dumps((answer_format, field, value))).digest()  # far faster than JSON
+            key = hashlib.sha256(pickle.dumps((answer_format, field, value, salt))).digest()  # far faster than JSON
         if answer_format and answer_format.tools:
             return self._cache.get(key, lambda: self._with_tools(answer_format, field, value))
         return self._cache.get(key, lambda: self._compiled(answer_format, field, value))

@@ -140,6 +140,9 @@ class Thinking(Body):
     budget_tokens: Annotated[int | None, range_of("reasoning_budget")] = None
 
 
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
 class CountBody(GenerationBody):
     messages: Many[Turn] = Field(min_length=1)
     system: Content = ""
@@ -170,19 +173,18 @@ class CountBody(GenerationBody):
         if reasoning and efforts:
             _, template_kwargs = with_effort(efforts[-1], template_kwargs)
         chat = Chat(
-            messages,
-            self._tools(),
-            named_tool(choice.name) if choice.type == "tool" else "required" if choice.type == "any" else choice.type,
-            not choice.disable_parallel_tool_use,
-            reasoning,
-            is_unfinished(messages),
-            template_kwargs,
+            messages=messages,
+            tools=self._tools(),
+            tool_choice=named_tool(choice.name) if choice.type == "tool" else _CHOICES[choice.type],
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            reasoning=reasoning,
+            continue_final_message=is_unfinished(messages),
+            chat_template_kwargs=template_kwargs,
         )
         schema = (self.output_format or self.output_config.format).to_schema()
         budget = self.thinking.budget_tokens
-        return Request(
-            for_model(chat), self.to_options(stop=self.stop_sequences, json_schema=schema, reasoning_budget=budget)
-        )
+        options = self.to_options(stop=self.stop_sequences, json_schema=schema, reasoning_budget=budget)
+        return Request(for_model(chat), options)
 
     def _messages(self) -> list[Object]:
         last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
@@ -290,8 +292,8 @@ async def messages(body: MessageBody, service: Service) -> Response:
 
 
 async def count_tokens(body: CountBody, service: Service) -> Response:
-    async with service.counting:
-        return JSONResponse({"input_tokens": await service.off_loop(service.backend.count, body.to_request().input)})
+    count = await service.tokenizing.run(service.backend.count, body.to_request().input)
+    return JSONResponse({"input_tokens": count})
 
 
 ROUTES = [

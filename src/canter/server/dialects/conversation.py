@@ -42,7 +42,10 @@ Content: TypeAlias = str | Many[Part]
 
 def to_content(content: str | Sequence[Part]) -> str | list[Object]:
     """How parts join is the template's business."""
-    return content if isinstance(content, str) else [piece for part in content for piece in _read(dict(part))] or ""
+    if isinstance(content, str):
+        return content
+    pieces = [piece for part in content for piece in _read(dict(part))]
+    return pieces or ""
 
 
 def _read(part: Object) -> list[Object]:
@@ -58,7 +61,8 @@ def _read(part: Object) -> list[Object]:
             pieces = [text_part(text)]
         case {"content": inner} | {"output": inner}:
             parts = inner if isinstance(inner, list) else [inner]
-            pieces = [piece for each in parts if isinstance(each, dict) and "type" in each for piece in _read(each)]
+            typed = [each for each in parts if isinstance(each, dict) and "type" in each]
+            pieces = [piece for each in typed for piece in _read(each)]
         case _:
             pieces = []
     labels = [part.get(name) for name in ("title", "source", "url", "context")]

@@ -55,6 +55,11 @@ async def show(request: Request) -> Response:
     )
 
 
+async def pull(request: Request) -> Response:
+    """Every name is answered already, so there is nothing to fetch. The one line is a whole reply, and a stream."""
+    return Response(b'{"status":"success"}\n', media_type="application/json")
+
+
 async def api_version(request: Request) -> Response:
     return JSONResponse({"version": _API_VERSION, "canter": version("canter")})
 
@@ -88,5 +93,6 @@ ROUTES = [
     Route("/api/tags", tags),
     Route("/api/ps", loaded),
     Route("/api/show", show, methods=["POST"]),
+    Route("/api/pull", pull, methods=["POST"]),
     Route("/api/version", api_version),
 ]

@@ -1,5 +1,6 @@
 """Where a chat template's text comes from: a file that the user names, the model's files, or the model's family."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class _Family(NamedTuple):
     template: str  # the name of its file
     tokens: tuple[str, ...]  # that its vocabulary has
     architecture: str = ""  # how that begins
+    name: str = ""  # a word in the model's name, where nothing else sets it apart
 
 
 # The first that matches serves, so a family comes before any whose tokens it also has.
@@ -35,6 +37,7 @@ _FAMILIES = (
     _Family("lfm2", ("<|im_start|>",), "lfm2"),
     _Family("smollm3", ("<|im_start|>",), "smollm3"),
     _Family("qwen3.5", ("<|im_start|>",), "qwen35"),
+    _Family("qwen3-coder", ("<|im_start|>",), "qwen3", "coder"),
     _Family("qwen3", ("<|im_start|>",), "qwen3"),
     _Family("qwen2.5", ("<|im_start|>", "<tool_call>"), "qwen2"),
     _Family("phi4", ("<|im_start|>", "<|im_sep|>")),
@@ -66,7 +69,7 @@ def find_sources(source: TextSource, tokenizer: Tokenizer) -> Sources | None:
         return Sources(default, named.get("tool_use"))
     if isinstance(source, HubText):
         return None
-    return _family_template(str(source.metadata.get("general.architecture")), tokenizer)
+    return _family_template(source.metadata, tokenizer)
 
 
 def _folder_templates(folder: Path) -> dict[str, Any]:
@@ -79,11 +82,13 @@ def _folder_templates(folder: Path) -> dict[str, Any]:
     return named
 
 
-def _family_template(architecture: str, tokenizer: Tokenizer) -> Sources | None:
+def _family_template(keys: Mapping[str, Any], tokenizer: Tokenizer) -> Sources | None:
     """Ollama keeps a model's template outside its GGUF, and not in Jinja."""
+    architecture = str(keys.get("general.architecture"))
+    name = f"{keys.get('general.basename')} {keys.get('general.name')}".lower()
     for family in _FAMILIES:
         has_tokens = all(tokenizer.token_id(token) is not None for token in family.tokens)
-        if has_tokens and architecture.startswith(family.architecture):
+        if has_tokens and architecture.startswith(family.architecture) and family.name in name:
             source = _read(Path(__file__).with_name("families") / f"{family.template}.jinja")
             if "[INST]" in family.tokens and tokenizer.space_prefix:
                 source = '{%- set space = " " %}\n' + source  # SentencePiece's, after each of Mistral's control tokens

@@ -87,13 +87,6 @@ class Llama(CallFormat):
         named = either(f"{literal(json.dumps(name, ensure_ascii=False))} {rest}" for name, rest in after_names.items())
         return BlockGrammar(f"{call} {more}", unmarked=f'"{{" "\\"name\\"" ": " {named} {more}')
 
-    def conversation(self, messages: Sequence[Message], tools: Sequence[Message]) -> Conversation:
-        """The template refuses a message with several calls."""
-        single: list[Message] = []
-        for message in messages:
-            single += [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
-        return single, tools
-
 
 class MistralList(CallFormat):
     """`[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]`: Mistral 7B and Nemo."""
