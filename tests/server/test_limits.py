@@ -22,7 +22,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 main()
 """
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-LARGE = 8_000_000  # characters that just fit in a body
+LARGE = 8_000_000  # characters
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +62,8 @@ def nested(depth):
 
 # The route, what its body gains, and the status with part of the reply
 CASES = {
-    "body": (COMPLETE, lambda: {"prompt": "a" * 9_000_000}, "413.*limit of 8,388,608"),
-    "prompt": (COMPLETE, lambda: {"prompt": "Z" * LARGE}, "400.*context_length_exceeded"),
+    "body": (COMPLETE, lambda: {"prompt": "a" * 68_000_000}, "413.*limit of 67,108,864"),
+    "prompt": (COMPLETE, lambda: {"prompt": "Z" * 67_000_000}, "400.*context_length_exceeded"),
     "token ids": (COMPLETE, lambda: {"prompt": [1] * 500_000}, "400.*context_length_exceeded"),
     "message": (CHAT, lambda: {"messages": [{"role": "user", "content": "a " * (LARGE // 2)}]}, "400.*context_length"),
     "counted text": ("/tokenize", lambda: {"content": "Z" * LARGE}, "400.*far over"),
