@@ -23,7 +23,7 @@ from canter.graph.ops import (
     SharedAttention,
 )
 from canter.graph.sparse import ChooseBlocks, SparseAttention
-from canter.graph.streams import LEAST_MATCH, Match, Spread
+from canter.graph.streams import LEAST_MATCH, MatchStreams, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Function, Input, Tensor, Vector, Wanted, in_order
 from canter.quant.decode import decode
 
@@ -83,7 +83,7 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             return decode(table.format, table.read()[rows]).reshape(len(tokens), -1)
         case Spread():
             return (inputs[0][:, :, None] * inputs[1][:, None]).reshape(len(tokens), -1)
-        case Match():
+        case MatchStreams():
             return _match(tensor.width, *inputs)
         case Pick(columns):
             return np.hstack(inputs)[:, columns]

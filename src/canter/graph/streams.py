@@ -13,7 +13,7 @@ class Spread(Op):
 
 
 @dataclass(frozen=True)
-class Match(Op):
+class MatchStreams(Op):
     """A column for each stream."""
 
 
@@ -25,4 +25,4 @@ def spread(x: Tensor, shares: Tensor) -> Tensor:
 def match(queries: Tensor, keys: Tensor, streams: int) -> Tensor:
     """For each stream, sign(a) √max(|a|, LEAST_MATCH), where a is the dot product over the root of its width."""
     assert queries.width == keys.width and keys.width % streams == 0
-    return Tensor(Match(), (queries, keys), streams)
+    return Tensor(MatchStreams(), (queries, keys), streams)

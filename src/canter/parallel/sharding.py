@@ -32,7 +32,7 @@ from canter.graph.ops import (
     Route,
 )
 from canter.graph.sparse import ChooseBlocks, SparseAttention
-from canter.graph.streams import Match, Spread
+from canter.graph.streams import MatchStreams, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Tensor, Vector, Wanted
 from canter.kernels.panels import STRIP
 from canter.parallel.ops import EmbedShare, FromOwner, Gather
@@ -43,7 +43,9 @@ Runs: TypeAlias = tuple[range, ...]  # of columns, one for each rank; of each ch
 
 _COLUMN_BY_COLUMN = Elementwise | Wanted | Convolution | GatedRecurrence
 _CHEAP = Constant | Vector | Elementwise | Wanted | Columns | Pick | Normalize  # better repeated than gathered
-_REPEATED = Route | ChooseBlocks | EmbedNgrams | Spread | Match  # every rank makes all of these, from whole inputs
+_REPEATED = (
+    Route | ChooseBlocks | EmbedNgrams | Spread | MatchStreams
+)  # every rank makes all of these, from whole inputs
 
 
 class Grain(NamedTuple):

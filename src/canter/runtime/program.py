@@ -24,7 +24,7 @@ from canter.graph.ops import (
     Route,
 )
 from canter.graph.sparse import ChooseBlocks, SparseAttention
-from canter.graph.streams import Match, Spread
+from canter.graph.streams import MatchStreams, Spread
 from canter.graph.tensor import Constant, Elementwise, Input, Tensor, Vector, Wanted
 from canter.kernels import experts, matrices, ngrams, recurrent, rowwise, streams, tables
 from canter.kernels.activations import Activations
@@ -76,7 +76,7 @@ class Program:
             case Spread():
                 kernel = streams.spread(width=head.inputs[1].width, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
-            case Match():
+            case MatchStreams():
                 kernel = streams.match(width=head.inputs[0].width // head.width, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
             case ChooseBlocks():

@@ -8,11 +8,11 @@ import numpy as np
 
 from canter.graph.graph import Graph
 from canter.graph.ops import Linear, Mix, Normalize, Pick, Route, SharedAttention, wanted
-from canter.graph.streams import Match, Spread
+from canter.graph.streams import MatchStreams, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Tensor, Vector, Wanted
 from canter.quant import Format, Weight
 
-_ROW_BY_ROW = Linear | Normalize | Elementwise | Columns | Pick | Route | Mix | Spread | Match | SharedAttention
+_ROW_BY_ROW = Linear | Normalize | Elementwise | Columns | Pick | Route | Mix | Spread | MatchStreams | SharedAttention
 
 
 def rowless(order: list[Tensor]) -> set[Tensor]:
