@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -29,6 +30,16 @@ MTP = {
     "glm-flash": shape("glm4_moe_lite", 2, WIDTH, 32, 2, 2, q_lora_rank=32, qk_nope_head_dim=24, v_head_dim=32,
                        n_routed_experts=3, num_experts_per_tok=2, first_k_dense_replace=1, rms_norm_eps=1e-6,
                        num_nextn_predict_layers=1, scoring_func="sigmoid", **LATENT),
+}
+EAGLE_TARGET = shape("qwen3", 8, WIDTH, 32, 2, 1, head_dim=16)
+EAGLE_LAYER = shape("llama", 1, WIDTH, 64, 4, 2, head_dim=16, rope_theta=500.0, rms_norm_eps=1e-5)
+GUESSED = 96
+EAGLES = {
+    "specforge": EAGLE_LAYER | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": GUESSED},
+    "speculators": {"architectures": ["Eagle3Speculator"], "speculators_model_type": "eagle3",
+                    "draft_vocab_size": GUESSED, "eagle_aux_hidden_state_layer_ids": [0, 3, 7],
+                    "norm_before_residual": True, "norm_before_fc": True, "target_hidden_size": None,
+                    "transformer_layer_config": EAGLE_LAYER},
 }
 # fmt: on
 
@@ -119,9 +130,48 @@ def make_mtp(name):
     np.save(folder / "guesses.npy", llama_cpp_logits(folder / "model.gguf", folder / "model.gguf"))
 
 
+def eagle_tensors(layer):
+    """`layer` is the prefix of its one layer's names."""
+    attention = {"q": (64, 2 * WIDTH), "k": (32, 2 * WIDTH), "v": (32, 2 * WIDTH), "o": (WIDTH, 64)}
+    mlp = {"gate": (64, WIDTH), "up": (64, WIDTH), "down": (WIDTH, 64)}
+    norms = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+    tokens = torch.randperm(VOCABULARY)[:GUESSED].sort().values
+    return {
+        **{f"{layer}.self_attn.{name}_proj.weight": matrix(*sizes) for name, sizes in attention.items()},
+        **{f"{layer}.mlp.{name}_proj.weight": matrix(*sizes) for name, sizes in mlp.items()},
+        **{f"{layer}.{name}.weight": vector(1) for name in norms},
+        "fc.weight": matrix(WIDTH, 3 * WIDTH) / 3,
+        "norm.weight": vector(1),
+        "lm_head.weight": matrix(GUESSED, WIDTH) * 2,
+        "d2t": tokens - torch.arange(GUESSED),
+        "t2d": torch.isin(torch.arange(VOCABULARY), tokens),
+    }
+
+
+def make_eagles(scratch):
+    """Of their target, only the GGUF is kept."""
+    model = start(target := scratch / "target", EAGLE_TARGET)
+    randomize(model)
+    save(target_tensors := stored_tensors(model), target)
+    convert(target, HEADS / "qwen3.gguf")
+    for name, config in EAGLES.items():
+        (folder := HEADS / name).mkdir(exist_ok=True)
+        write_json(folder / "config.json", config)
+        tensors = eagle_tensors("midlayer" if name == "specforge" else "layers.0")
+        if name == "speculators":
+            tensors["embed_tokens.weight"] = target_tensors["model.embed_tokens.weight"]
+            tensors["input_norm.weight"] = vector(1, 3 * WIDTH)
+        save(tensors, folder)
+        convert(folder, folder / "model.gguf", target_model_dir=target)
+        np.save(folder / "guesses.npy", llama_cpp_logits(HEADS / "qwen3.gguf", folder / "model.gguf"))
+
+
 if __name__ == "__main__":
     LLAMA_CPP, BINARIES, *names = sys.argv[1:]
     sys.path[:0] = [LLAMA_CPP, f"{LLAMA_CPP}/gguf-py"]
     for name in MTP:
         if name in names or not names:
             make_mtp(name)
+    if "eagle3" in names or not names:
+        with tempfile.TemporaryDirectory() as scratch:
+            make_eagles(Path(scratch))

@@ -28,7 +28,9 @@ class Head(nn.Module):
         self.layers = nn.ModuleList([qwen.Qwen3_5DecoderLayer(config, 1)])
 
     def forward(self, model, tokens, hidden):
-        x = self.fc(torch.cat([self.pre_fc_norm_embedding(model.embed_tokens(tokens)), self.pre_fc_norm_hidden(hidden)], -1))
+        x = self.fc(
+            torch.cat([self.pre_fc_norm_embedding(model.embed_tokens(tokens)), self.pre_fc_norm_hidden(hidden)], -1)
+        )
         rope = model.rotary_emb(x, torch.arange(x.shape[1]).expand(3, len(x), -1))
         return self.norm(self.layers[0](x, position_embeddings=rope))
 

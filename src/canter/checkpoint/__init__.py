@@ -3,7 +3,7 @@
 from canter.checkpoint.generation import GenerationConfig
 from canter.checkpoint.kinds import Checkpoint, GgufCheckpoint, HubCheckpoint
 from canter.checkpoint.metadata import Metadata
-from canter.checkpoint.opening import open_checkpoint, open_text
+from canter.checkpoint.opening import open_checkpoint, open_sidecar, open_text
 from canter.checkpoint.source import GgufText, HubText, TextSource
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "Metadata",
     "TextSource",
     "open_checkpoint",
+    "open_sidecar",
     "open_text",
 ]

@@ -4,7 +4,7 @@ import mmap
 import re
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from canter.checkpoint.files import MOST_TENSORS, CutOffError, contents, cut_off, stored_weight
 from canter.checkpoint.foreign_types import foreign_name
 from canter.errors import ModelError, UnsupportedError
-from canter.quant import FORMATS, Weight
+from canter.quant import FORMATS, Format, Weight
 
 MOST_KEYS = 1 << 16
 MOST_STRINGS = 1 << 21  # in all of a header's arrays; the largest vocabularies and their merges have under a million
@@ -84,15 +84,15 @@ class GgufFile:
         """The tensors under the file's own names. From the first part of a split file, those of every part."""
         return read_weights(self.parts(), lambda name: True)
 
-    def weight(self, tensor: StoredTensor) -> Weight:
+    def weight(self, tensor: StoredTensor, formats: Mapping[str, Format] = FORMATS) -> Weight:
         kind = TYPE_NAMES.get(tensor.type) or foreign_name(tensor.type)
-        if kind not in FORMATS:
+        if kind not in formats:
             raise UnsupportedError(
                 f"tensor {tensor.name} has the weight format {kind}, which is not supported; "
-                f"Canter runs {', '.join(FORMATS)}"
+                f"Canter runs {', '.join(formats)}"
             )
         offset = self.data_start + tensor.offset
-        return stored_weight(tensor.name, FORMATS[kind], tensor.shape, self.path, self.size, offset)
+        return stored_weight(tensor.name, formats[kind], tensor.shape, self.path, self.size, offset)
 
     def parts(self) -> list["GgufFile"]:
         """This file, and the rest of a split model if it is the first part of one."""
@@ -109,8 +109,10 @@ class GgufFile:
         return [self, *map(read_gguf, paths[1:])]
 
 
-def read_weights(parts: Sequence[GgufFile], wanted: Callable[[str], bool]) -> dict[str, Weight]:
-    found = [part.weight(tensor) for part in parts for tensor in part.tensors if wanted(tensor.name)]
+def read_weights(
+    parts: Sequence[GgufFile], wanted: Callable[[str], bool], formats: Mapping[str, Format] = FORMATS
+) -> dict[str, Weight]:
+    found = [part.weight(tensor, formats) for part in parts for tensor in part.tensors if wanted(tensor.name)]
     weights = {weight.name: weight for weight in found}
     if len(weights) != len(found):
         raise ModelError(f"{parts[0].path} is damaged: two tensors have the same name")

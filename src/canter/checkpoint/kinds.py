@@ -10,6 +10,7 @@ from canter.checkpoint import generation
 from canter.checkpoint.files import read_json
 from canter.checkpoint.generation import GenerationConfig
 from canter.checkpoint.gguf_file import GgufFile, read_weights
+from canter.checkpoint.hub import FindSidecar
 from canter.checkpoint.metadata import Metadata
 from canter.checkpoint.safetensors_file import ADAPTER, adapter_refusal, read_folder
 from canter.checkpoint.source import GgufText, HubText
@@ -82,6 +83,7 @@ class GgufCheckpoint:
     keys: Metadata = field(repr=False)
     shapes: Mapping[str, tuple[int, ...]] = field(repr=False)  # of every tensor
     on_disk: bool  # or else only the headers have been fetched, and no tensor can be read
+    find_sidecar: FindSidecar | None = field(default=None, repr=False)
 
     @classmethod
     def open(cls, name: str, parts: Sequence[GgufFile], *, on_disk: bool) -> "GgufCheckpoint":
@@ -105,6 +107,10 @@ class GgufCheckpoint:
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
         """The tensors whose names are `wanted`. The others may be of any format."""
         return read_weights(self.parts, wanted)
+
+    def integers(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
+        """As `weights`, for tensors of 64-bit integers."""
+        return read_weights(self.parts, wanted, INTEGERS)
 
     def generation(self) -> GenerationConfig:
         return generation.from_gguf(self.keys)

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from canter.checkpoint import hub
@@ -12,39 +14,56 @@ from canter.checkpoint.source import GgufText, HubText, TextSource
 from canter.errors import ModelError
 
 
-def open_checkpoint(model: str | Path, check: Callable[[Checkpoint], None], progress: bool = False) -> Checkpoint:
+def open_checkpoint(
+    model: str | Path, check: Callable[[Checkpoint], None], progress: bool = False, *, tokenizer: bool = True
+) -> Checkpoint:
     """Open a GGUF file, a Hugging Face folder or a hub id.
 
     Before any weights are downloaded, `check` is shown the checkpoint without them, and may refuse it by raising.
+    A draft head's repository need have no `tokenizer`.
     """
-
-    def check_early(files: Path | Sequence[GgufFile]) -> None:
-        if isinstance(files, Path):
-            check(HubCheckpoint.open(str(model), files))
-        else:
-            check(GgufCheckpoint.open(str(model), files, on_disk=False))
-
-    name, path = _locate(model, check_early, progress)
+    name, path, find_sidecar = _locate(model, partial(_check_early, str(model), check), progress, tokenizer)
     if os.path.isdir(path):
         return HubCheckpoint.open(printable(name), path)
-    return GgufCheckpoint.open(printable(name), read_gguf(path).parts(), on_disk=True)
+    return replace(_open_gguf(name, path), find_sidecar=find_sidecar)
+
+
+def open_sidecar(model: Checkpoint, check: Callable[[Checkpoint], None], progress: bool) -> GgufCheckpoint | None:
+    """The `mtp-` file that was published with a GGUF. `check` is as in `open_checkpoint`."""
+    if not isinstance(model, GgufCheckpoint) or not model.find_sidecar:
+        return None
+    path = model.find_sidecar(partial(_check_early, f"the sidecar of {model.name}", check), progress)
+    return _open_gguf(model_name(path.name), path) if path else None
 
 
 def open_text(model: str | Path) -> TextSource:
     """Only the tokenizer and template, so the model may be of any architecture, or have no weights."""
-    _, path = _locate(model, None, progress=False)
+    _, path, _ = _locate(model, None, progress=False)
     return HubText(path) if os.path.isdir(path) else GgufText(read_gguf(path).metadata)
 
 
-def _locate(model: str | Path, check: hub.Check | None, progress: bool) -> tuple[str, Path]:
-    """The model's name and its place on disk. A local path wins over a hub id."""
+def _open_gguf(name: str, path: Path) -> GgufCheckpoint:
+    return GgufCheckpoint.open(printable(name), read_gguf(path).parts(), on_disk=True)
+
+
+def _check_early(name: str, check: Callable[[Checkpoint], None], files: Path | Sequence[GgufFile]) -> None:
+    if isinstance(files, Path):
+        check(HubCheckpoint.open(name, files))
+    else:
+        check(GgufCheckpoint.open(name, files, on_disk=False))
+
+
+def _locate(
+    model: str | Path, check: hub.Check | None, progress: bool, tokenizer: bool = True
+) -> tuple[str, Path, hub.FindSidecar]:
+    """The model's name, its place on disk and the way to its sidecar. A local path wins over a hub id."""
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ModelError(f"a model is a path or a hub id, not {model!r}")
     path = Path(os.path.expanduser(model))
     if os.path.exists(path):
         path = Path(os.path.abspath(path))
-        return model_name(path.name), path
+        return model_name(path.name), path, lambda check, progress: hub.sidecar_beside(path)
     named = hub.HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if not named or named["repository"].endswith(".gguf"):
         raise ModelError(f"there is no file or folder {model}, and it is not a hub id such as owner/name")
-    return named["id"], hub.fetch(named["repository"], named["tag"], check, progress)
+    return named["id"], *hub.fetch(named["repository"], named["tag"], check, progress, tokenizer=tokenizer)

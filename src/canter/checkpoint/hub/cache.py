@@ -17,11 +17,12 @@ class CachedRepository:
 
         self.root = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
-    def find(self, tag: str | None, *, weights: bool) -> Path | None:
+    def find(self, tag: str | None, *, weights: bool, tokenizer: bool = True) -> Path | None:
         """A snapshot that has all that the model needs, or the GGUF that `tag` picks."""
-        snapshots = {folder: _files(folder) for folder in self._snapshots()}
+        snapshots = {folder: files_in(folder) for folder in self._snapshots()}
         if tag is None and any(files & {"config.json", *TOKENIZERS} for files in snapshots.values()):
-            return next((folder for folder, files in snapshots.items() if _is_whole(folder, files, weights)), None)
+            whole = (folder for folder, files in snapshots.items() if _is_whole(folder, files, weights, tokenizer))
+            return next(whole, None)
         ggufs: dict[str, Path] = {}
         for folder, files in snapshots.items():
             for name in files:
@@ -29,6 +30,9 @@ class CachedRepository:
                     ggufs.setdefault(name, folder / name)
         chosen = matching_ggufs(ggufs, tag)
         return ggufs[chosen[0]] if len(chosen) == 1 else None
+
+    def snapshot_of(self, path: Path) -> Path:
+        return self.root / "snapshots" / path.relative_to(self.root / "snapshots").parts[0]
 
     def set_main(self, commit: str) -> None:
         """The library notes this only for a download that names the branch, whose files may be of several commits."""
@@ -65,11 +69,11 @@ class CachedRepository:
         return []
 
 
-def _files(folder: Path) -> set[str]:
+def files_in(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
-def _is_whole(folder: Path, files: set[str], weights: bool) -> bool:
-    if files.isdisjoint(TOKENIZERS):
+def _is_whole(folder: Path, files: set[str], weights: bool, tokenizer: bool) -> bool:
+    if tokenizer and files.isdisjoint(TOKENIZERS):
         return False
     return not weights or ADAPTER in files or files.issuperset(["config.json", *weight_files(folder)])

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from canter.checkpoint.gguf_file import GgufFile, parse_start, part_names
-from canter.checkpoint.hub.cache import CachedRepository
+from canter.checkpoint.hub.cache import CachedRepository, files_in
 from canter.checkpoint.hub.failures import explained
-from canter.checkpoint.hub.names import TEMPLATE, TEXT_FILES, TOKENIZERS, choose_gguf, matching_ggufs
+from canter.checkpoint.hub.names import TEMPLATE, TEXT_FILES, TOKENIZERS, choose_gguf
+from canter.checkpoint.hub.sidecars import choose_sidecar, sidecar_among
 from canter.checkpoint.safetensors_file import ADAPTER, INDEX, WHOLE, adapter_refusal, weight_files
 from canter.errors import ModelError
 
@@ -18,17 +19,29 @@ Check = Callable[[Path | Sequence[GgufFile]], None]
 FIRST_HEADER_BYTES = 1 << 16
 
 
-def fetch(repository: str, tag: str | None, check: Check | None, progress: bool) -> Path:
-    """The cached folder, or the GGUF that `tag` picks. With no `check`, a folder need hold only its text files."""
+# It is given a check, and whether to show progress. It gives the first file of a GGUF's draft head, if there is one.
+FindSidecar = Callable[[Check, bool], Path | None]
+
+
+def fetch(
+    repository: str, tag: str | None, check: Check | None, progress: bool, *, tokenizer: bool = True
+) -> tuple[Path, FindSidecar]:
+    """The cached folder, or the GGUF that `tag` picks. With no `check`, a folder need hold only its text files.
+
+    A sidecar is asked of the hub only for a model that was, so that one in the cache still starts with no request.
+    """
     cache = CachedRepository(repository)
-    path = cache.find(tag, weights=check is not None)
+    path = cache.find(tag, weights=check is not None, tokenizer=tokenizer)
     if path is None:
         with explained(repository):
-            return _download(_Revision(repository, None, progress), tag, check, cache)
+            revision = _Revision(repository, None, progress)
+            path = _download(revision, tag, check, cache, tokenizer)
+        return path, partial(_download_sidecar, revision, path)
     if path.is_dir() and cache.may_lack_template(path):
         with suppress(ModelError), explained(repository):  # with no hub, the model still starts
             _add_text_files(_Revision(repository, path.name, progress), path, cache)
-    return path
+    snapshot = cache.snapshot_of(path)
+    return path, lambda check, progress: sidecar_among(snapshot, files_in(snapshot), path)
 
 
 class _Revision:
@@ -75,21 +88,36 @@ class _Revision:
         return bytes(data[start - skipped : stop - skipped])
 
 
-def _download(revision: _Revision, tag: str | None, check: Check | None, cache: CachedRepository) -> Path:
+def _download(
+    revision: _Revision, tag: str | None, check: Check | None, cache: CachedRepository, tokenizer: bool
+) -> Path:
     has_safetensors = bool(revision.files & {WHOLE, INDEX})
-    if tag is not None or (matching_ggufs(revision.files, None) and not has_safetensors):
-        names = part_names(choose_gguf(revision.repository, revision.files, tag))
-        if check:
-            check([revision.gguf_header(name) for name in names])
-        path = revision.get(names)[0]
+    if tag is not None or (any(name.endswith(".gguf") for name in revision.files) and not has_safetensors):
+        path = _download_gguf(revision, choose_gguf(revision.repository, revision.files, tag), check)
     else:
-        path = _download_folder(revision, check, cache)
+        path = _download_folder(revision, check, cache, tokenizer)
     if revision.commit:
         cache.set_main(revision.commit)
     return path
 
 
-def _download_folder(revision: _Revision, check: Check | None, cache: CachedRepository) -> Path:
+def _download_gguf(revision: _Revision, first: str, check: Check | None) -> Path:
+    names = part_names(first)
+    if check:
+        check([revision.gguf_header(name) for name in names])
+    return revision.get(names)[0]
+
+
+def _download_sidecar(revision: _Revision, model: Path, check: Check, progress: bool) -> Path | None:
+    name = choose_sidecar(revision.files, model.name)
+    if name is None:
+        return None
+    revision.progress = progress
+    with explained(f"{revision.repository}:{name}"):
+        return _download_gguf(revision, name, check)
+
+
+def _download_folder(revision: _Revision, check: Check | None, cache: CachedRepository, needs_tokenizer: bool) -> Path:
     repository, files = revision.repository, revision.files
     if check and ADAPTER in files:
         raise adapter_refusal(repository)
@@ -97,7 +125,7 @@ def _download_folder(revision: _Revision, check: Check | None, cache: CachedRepo
         raise ModelError(f"{repository} has neither {WHOLE} nor a GGUF file; Canter never loads pickles")
     tokenizer = next((name for name in TOKENIZERS if name in files), TOKENIZERS[0])
     for name in ("config.json", tokenizer) if check else (tokenizer,):
-        if name not in files:
+        if name not in files and (needs_tokenizer or name != tokenizer):
             raise ModelError(f"{repository} has no {name}; look for a GGUF of this model")
     folder = revision.get(name for name in ("config.json", *TEXT_FILES, tokenizer) if name in files)[-1].parent
     _add_text_files(revision, folder, cache)

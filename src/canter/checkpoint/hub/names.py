@@ -22,7 +22,7 @@ TEXT_FILES = (
     TEMPLATE,
 )
 
-_FORMAT_NAME = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)$", re.IGNORECASE)
+FORMAT_NAME = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)$", re.IGNORECASE)
 _DRAFT = "(?:mtp|dflash|eagle3|dspark)"
 _SIDECAR = re.compile(rf"mmproj|imatrix\.gguf|(?:^|/){_DRAFT}-[^/]*$", re.IGNORECASE)
 _MENTIONS_DRAFT = re.compile(rf"(?:^|[-_./]){_DRAFT}[-_./]", re.IGNORECASE)
@@ -34,6 +34,9 @@ def choose_gguf(repository: str, files: Collection[str], tag: str | None) -> str
     if len(chosen) == 1:
         return chosen[0]
     choices = chosen or matching_ggufs(files, None)
+    if not choices and (sidecars := sorted(name for name in files if name.endswith(".gguf"))):
+        listed = ", ".join(sidecars)
+        raise ModelError(f"{repository} has no whole model; name a file, as in {repository}:{sidecars[0]}: {listed}")
     if not choices:
         raise ModelError(f"{repository} has no GGUF files; name it without :{tag}")
     tags = [_shortest_tag(name, files) for name in choices]
@@ -67,5 +70,5 @@ def _unsplit(name: str) -> str:
 
 
 def _shortest_tag(name: str, files: Collection[str]) -> str:
-    found = _FORMAT_NAME.search(model_name(name))
+    found = FORMAT_NAME.search(model_name(name))
     return found[0] if found and matching_ggufs(files, found[0]) == [name] else name

@@ -211,10 +211,24 @@ def read_head(checkpoint: Checkpoint, target: Model) -> Head | None:
     if isinstance(checkpoint, HubCheckpoint):
         config = mtp.layer_config(config, 0)
         weights = with_whole_norms(hub.read_tensors(checkpoint, config, HEAD_NAMES, skipped=[ALL_BUT_THE_HEAD]))
+    elif "mtp.fc.weight" in checkpoint.shapes:
+        config = mtp.layer_config(config, 0)
+        weights = _ollama_head(checkpoint, config)
     else:
         config, weights = mtp.gguf_layer(checkpoint, config)
     head_forward = partial(mtp.forward, decoder_layer=decoder_layer)
     return mtp.head_of(checkpoint.name, target, config, _unfused(weights, config), head_forward)
+
+
+def _ollama_head(checkpoint: GgufCheckpoint, config: Qwen35Config) -> NamedWeights:
+    """Ollama's older converter left the head as safetensors have it, but for most names inside its layer."""
+    weights = hub.read_tensors(checkpoint, config, HEAD_NAMES, skipped=[ALL_BUT_THE_HEAD])
+    weights = {name.replace("mtp.layers.", "blk."): weight for name, weight in weights.items()}
+    # That converter adds the 1 to the layer's own norms, and Ollama's loader takes it to be missing. A weight's mean,
+    # near 1 or near 0, says which holds for this file.
+    first = weights.get("blk.0.attn_norm.weight")
+    whole = first is not None and first.values().mean() > 0.5
+    return with_whole_norms(weights) | {name: each for name, each in weights.items() if whole and ".nextn." not in name}
 
 
 def _gguf_recurrent_layers(keys: Metadata) -> list[bool]:

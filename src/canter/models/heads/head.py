@@ -40,7 +40,7 @@ class Head:
         """
         weights = Scope(self.weights)
         outputs = self.forward(weights, replace(self.config, context=context))
-        weights.refuse_unused(self.name, "a draft head")
+        weights.refuse_unused("it", "a draft head")
         return Graph({"logits": outputs["logits"], "hidden": wanted(outputs["hidden"])})
 
 

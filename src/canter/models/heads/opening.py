@@ -1,10 +1,12 @@
 """From a model, or a draft's name, to a head that fits the model."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from canter.checkpoint import Checkpoint, open_checkpoint
+from canter.checkpoint import Checkpoint, open_checkpoint, open_sidecar
 from canter.errors import ModelError, UnsupportedError
 from canter.models.family import HeadFamily, find_head_family
 from canter.models.heads.head import Head
@@ -20,10 +22,20 @@ def own_head(model: Model, progress: bool = False) -> Head | None:
     family = model.family.head
     if family is None:
         return None
-    if head := family.read(model.checkpoint, model):
-        head = replace(head, name=f"{model.name}'s own head")
-        head.trace(model.config.context)  # it checks every tensor
-    return head
+    name = f"{model.name}'s own head"
+    with _explained(f"{name} cannot run"):
+        if head := family.read(model.checkpoint, model):
+            head.trace(model.config.context)  # it checks every tensor
+            return replace(head, name=name)
+
+    def check(sidecar: Checkpoint) -> None:
+        if not family.claims(sidecar):
+            raise ModelError(f"{sidecar.name} is not a draft head for the architecture of {model.name}")
+
+    if sidecar := open_sidecar(model.checkpoint, check, progress):
+        check(sidecar)
+        return _fitted(family, sidecar, model)
+    return None
 
 
 def open_draft(name: str | Path, model: Model, progress: bool = False) -> Head | Model:
@@ -33,7 +45,7 @@ def open_draft(name: str | Path, model: Model, progress: bool = False) -> Head |
         if not _head_family(checkpoint, model):
             check_model(checkpoint)
 
-    checkpoint = open_checkpoint(name, check, progress)
+    checkpoint = open_checkpoint(name, check, progress, tokenizer=False)
     family = _head_family(checkpoint, model)
     return _fitted(family, checkpoint, model) if family else read_model(checkpoint)
 
@@ -52,12 +64,19 @@ def _head_family(checkpoint: Checkpoint, model: Model) -> HeadFamily | None:
 
 
 def _fitted(family: HeadFamily, checkpoint: Checkpoint, model: Model) -> Head:
-    try:
+    with _explained(f"{checkpoint.name} cannot draft for {model.name}"):
         head = family.read(checkpoint, model)
         if head is None:
             raise ModelError("it has none of a head's matrices")
         head.trace(model.config.context)
         trace(model, model.config.context, head)
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"{checkpoint.name} cannot draft for {model.name}: {error}") from None
     return head
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """The shared readers speak of "the model", so their errors must say that this is about a head."""
+    try:
+        yield
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{failure}: {error}") from None
