@@ -13,7 +13,7 @@ from canter.checkpoint.safetensors_file import read_folder
 from canter.devices.cpu import Device
 from canter.errors import CanterError, ModelError, UnsupportedError
 from canter.graph import reference
-from canter.graph.batch import Pages, Segment, Tree
+from canter.graph.batch import Pages, Segment, Slot, Tree
 from canter.graph.state import StateLayout
 from canter.models import Model, open_draft, open_model, own_head, trace
 from canter.models.heads.head import shared_matrices
@@ -137,22 +137,26 @@ def test_ollamas_names(tmp_path, name, added):
     assert_guesses(name, model, own_head(model))
 
 
-def run(graph, store, tokens, **supplied):
+def model_and_head(name):
+    model = open_model(EAGLE_TARGET if name in EAGLES else HEADS / name)
+    return model, open_draft(HEADS / name, model) if name in EAGLES else own_head(model)
+
+
+def run(graph, store, tokens, quantize=None, **supplied):
     """The outputs of the compiled graph, of which the last three rows are wanted."""
-    plan = Plan.of(graph)
+    plan = Plan.of(graph, quantize)
     state = State(plan.state, [1] * len(plan.state.windows) + [2, 0], store)
     runner = Runner(Program(plan, store, state, context=32, max_rows=32))
     for name, rows in supplied.items():
         runner.inputs[name].write(rows)
-    slots = [1] * (len(tokens) + 1) if plan.state.slot_bytes else []
+    slots = [Slot(1)] * (len(tokens) + 1) if plan.state.slot_bytes else []
     runner.run([Segment(0, tokens, Tree(), 3, (Pages(0, (0,)),) * len(plan.state.windows), slots)])
     return {name: port[: len(tokens) if name == "features" else 3].copy() for name, port in runner.outputs.items()}
 
 
 @pytest.mark.parametrize("name", ["qwen35", *(pytest.param(name, marks=pytest.mark.slow) for name in MTP[1:] + EAGLES)])
 def test_on_the_compiled_kernels(name):
-    model = open_model(EAGLE_TARGET if name in EAGLES else HEADS / name)
-    head = open_draft(HEADS / name, model) if name in EAGLES else own_head(model)
+    model, head = model_and_head(name)
     with closing(Device(1)) as device:
         store, tokens = WeightStore(device), HEAD_TOKENS[: FIRST_GUESSES + 1]
         plain, featured = (run(trace(model, 32, each), store, tokens[:-1]) for each in (None, head))
@@ -166,6 +170,16 @@ def test_on_the_compiled_kernels(name):
     assert list(plain) == ["logits"] and plain["logits"].tobytes() == featured["logits"].tobytes()
     expected = expected_guesses(name)[FIRST_GUESSES - 2 : FIRST_GUESSES + 1]
     assert mean_kl(expected if head.tokens is None else expected[:, head.tokens], later["logits"]) < LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen35", "speculators"])
+def test_features_change_no_bit_of_quantized_logits(name):
+    model, head = model_and_head(name)
+    with closing(Device(1)) as device:
+        store = WeightStore(device)
+        plain, featured = (run(trace(model, 32, each), store, HEAD_TOKENS, "q8_0") for each in (None, head))
+    assert plain["logits"].tobytes() == featured["logits"].tobytes()
 
 
 @pytest.mark.parametrize("kind", KINDS)

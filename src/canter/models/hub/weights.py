@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from canter.checkpoint import HubCheckpoint
+from canter.checkpoint import Checkpoint, HubCheckpoint
 from canter.errors import ModelError
 from canter.models.config import Config
 from canter.models.rearranging import NamedWeights, reshaped, stack, unfused
@@ -50,7 +50,7 @@ def read_weights(
 
 
 def read_tensors(
-    checkpoint: HubCheckpoint, config: Config, names: Mapping[str, str] | None = None, skipped: Sequence[str] = ()
+    checkpoint: Checkpoint, config: Config, names: Mapping[str, str] | None = None, skipped: Sequence[str] = ()
 ) -> NamedWeights:
     """`names` adds to `USUAL_NAMES`. `skipped` has patterns for the stored tensors that are no part of this model."""
     unwanted = re.compile("|".join([_SAVED_FREQUENCIES, _CALIBRATION, *skipped]))
