@@ -11,12 +11,23 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from canter.checkpoint import HubText
 from canter.text.tokenizer import Tokenizer
 from canter.text.tools.function import Function
+from canter.text.tools.gemma import Gemma
 from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
 from canter.text.tools.pythonic import Lfm
 from canter.text.tools.tagged import GLM, QWEN_XML
 
 END, START = "<|im_end|>", "<|im_start|>"
-CONTROLS = [END, START, "<|eot_id|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", *Lfm.markers]
+CONTROLS = [
+    END,
+    START,
+    "<|eot_id|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "[CALL_ID]",
+    "<|python_tag|>",
+    *Lfm.markers,
+    *Gemma.markers,
+]
 
 
 def tool(name, properties, required=(), **extra):
@@ -55,12 +66,28 @@ WRITTEN = {
         "<arg_value>3</arg_value>\n</tool_call>\n<tool_call>math.sum<arg_key>terms</arg_key><arg_value>[1, 2.5]"
         "</arg_value><arg_key>exact</arg_key><arg_value>true</arg_value></tool_call>",
     ),
+    "gemma": (
+        Gemma(),
+        '<|tool_call>call:weather{city:<|"|>Zürich "}]<|"|>,days:3}<tool_call|>'
+        "<|tool_call>call:math.sum{terms:[1,2.5],exact:true}<tool_call|>",
+    ),
     "lfm": (
         Lfm(),
         '<|tool_call_start|>[weather(city="Zürich \\"}]", days=3), math.sum(terms=[1, 2.5], exact=True)]'
         "<|tool_call_end|>",
     ),
 }
+
+
+def spell_gemma_pairs(pairs):
+    def spell(value):
+        if isinstance(value, dict):
+            return spell_gemma_pairs(value.items())
+        if isinstance(value, list):
+            return f"[{','.join(map(spell, value))}]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+    return "{" + ",".join(f"{key}:{spell(value)}" for key, value in pairs) + "}"
 
 
 def spell_call(family, name, pairs, spell=lambda value: json.dumps(value, ensure_ascii=False)):
@@ -72,6 +99,8 @@ def spell_call(family, name, pairs, spell=lambda value: json.dumps(value, ensure
     if family == "glm":
         arguments = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in bare)
         return f"<tool_call>{name}\n{arguments}</tool_call>"
+    if family == "gemma":
+        return f"<|tool_call>call:{name}{spell_gemma_pairs(pairs)}<tool_call|>"
     if family == "lfm":
         arguments = ", ".join(f"{key}={spell(value)}" for key, value in pairs)
         return f"<|tool_call_start|>[{name}({arguments})]<|tool_call_end|>"

@@ -13,6 +13,7 @@ class Reasoning:
     start: str
     end: str
     begun: bool = False  # the prompt has opened it; otherwise the model may, with its first words
+    label: str = ""  # what the model writes straight after `start`, and is no part of the reasoning
 
     @staticmethod
     def of(template: str) -> "Reasoning | None":
@@ -22,7 +23,7 @@ class Reasoning:
     def after(self, prompt: str) -> "Reasoning | None":
         """What a generation prompt leaves for the answer: open reasoning, the choice, or none."""
         tail = prompt.rstrip()
-        return None if tail.endswith(self.end) else replace(self, begun=tail.endswith(self.start))
+        return None if tail.endswith(self.end) else replace(self, begun=tail.endswith(self.start + self.label))
 
     def within(self, message: str) -> "Reasoning | None":
         """The same, for an answer that continues `message`."""
@@ -30,7 +31,9 @@ class Reasoning:
 
     def read_start(self, scanner: Scanner) -> Reading[bool]:
         """Say whether there is reasoning."""
-        if not (yield from scanner.follows(self.start)) and not self.begun:
+        if (yield from scanner.follows(self.start)):
+            yield from scanner.accept(self.label)
+        elif not self.begun:
             return False
         yield from scanner.spaces()
         return True
@@ -59,4 +62,8 @@ class Reasoning:
         return f"(/\\s*/ {literal(self.start)} {ANY})"
 
 
-_TAGS = (Reasoning("<think>", "</think>"), Reasoning("[THINK]", "[/THINK]"))
+_TAGS = (
+    Reasoning("<think>", "</think>"),
+    Reasoning("[THINK]", "[/THINK]"),
+    Reasoning("<|channel>", "<channel|>", label="thought"),
+)

@@ -28,6 +28,7 @@ class _Family(NamedTuple):
 # The first that matches serves, so a family comes before any whose tokens it also has.
 _FAMILIES = (
     _Family("gemma", ("<start_of_turn>", "<end_of_turn>")),
+    _Family("gemma4", ("<|turn>", "<turn|>")),
     _Family("deepseek", ("<｜User｜>", "<｜Assistant｜>", "<think>")),
     _Family("glm", ("[gMASK]", "<|observation|>", "<arg_key>")),
     _Family("moonlight", ("<|im_user|>", "<|im_middle|>")),
@@ -92,6 +93,8 @@ def _family_template(keys: Mapping[str, Any], tokenizer: Tokenizer) -> Sources |
             source = _read(Path(__file__).with_name("families") / f"{family.template}.jinja")
             if "[INST]" in family.tokens and tokenizer.space_prefix:
                 source = '{%- set space = " " %}\n' + source  # SentencePiece's, after each of Mistral's control tokens
+            if keys.get("gemma4.embedding_length_per_layer_input"):
+                source = "{%- set small = true %}\n" + source  # E2B and E4B need no empty thoughts to skip reasoning
             return Sources(source)
     return None
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -28,6 +29,8 @@ def read(metadata: Mapping[str, Any]) -> Vocabulary:
     file = _File(metadata)
     if file.model == "gpt2":
         return _ByteLevel(file).vocabulary()
+    if "gemma4" in (file.model, file.get("pre", str, "")):  # Ollama calls the model "llama"
+        return _Gemma4(file).vocabulary()
     return _SentencePiece(file).vocabulary()
 
 
@@ -38,7 +41,7 @@ class _File:
         self._metadata = metadata
         self.architecture = str(metadata.get("general.architecture", ""))
         self.model = self.get("model", str)
-        if self.model not in ("gpt2", "llama"):
+        if self.model not in ("gpt2", "llama", "gemma4"):
             raise UnsupportedError(
                 f"The tokenizer {self.model!r} is not supported, only byte-level BPE and SentencePiece."
             )
@@ -137,6 +140,13 @@ class _Builder:
     def _known(self, pieces: set[str]) -> dict[str, int]:
         return {piece: self.file.ids[piece] for piece in pieces if piece in self.file.ids}
 
+    def _pairs(self, merges: Iterable[str], ids: dict[str, int]) -> list[Any]:
+        """Those of the file's merges that make one of `ids`."""
+        if ids is not self.file.ids:
+            wanted = {f"{piece[:cut]} {piece[cut:]}" for piece in ids for cut in range(1, len(piece))}
+            merges = filter(wanted.__contains__, merges)
+        return [tuple(merge.split(" ")) for merge in merges]
+
     def _assemble(self, model: models.BPE, added: list[AddedToken]) -> tokenizers.Tokenizer:
         encoder = self.pipeline()
         encoder.model = model
@@ -174,12 +184,7 @@ class _ByteLevel(_Builder):
         if self.merges is None:  # as in tiktoken, the union with the lowest id comes first
             pieces = [piece for piece in sorted(ids, key=ids.__getitem__) if ids[piece] not in self.added]
             return models.BPE(ids, _splits(pieces, ids), ignore_merges=True)
-        merges: Iterable[str] = self.merges
-        if ids is not self.file.ids:
-            wanted = {f"{piece[:cut]} {piece[cut:]}" for piece in ids for cut in range(1, len(piece))}
-            merges = filter(wanted.__contains__, merges)
-        pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
-        return models.BPE(ids, pairs, ignore_merges=self.pre_tokenizer.whole_words)
+        return models.BPE(ids, self._pairs(self.merges, ids), ignore_merges=self.pre_tokenizer.whole_words)
 
 
 def _pre_tokenizer(file: _File) -> PreTokenizer:
@@ -198,8 +203,7 @@ class _SentencePiece(_Builder):
     def __init__(self, file: _File) -> None:
         super().__init__(file)
         self.scores = file.per_token("scores")
-        if file.architecture.startswith("gemma"):
-            _restore_user_defined(file, self.scores)
+        self._repair_types()
         self.added = file.added()
         self.named, self.adds_bos = file.named(unk=0, bos=1, eos=2), True
         prefixes = file.get("add_space_prefix", bool, "gemma" not in file.architecture)
@@ -210,6 +214,10 @@ class _SentencePiece(_Builder):
         self.keeps_leading_space = self.scheme == "first" and not file.has("metaspace.prepend_scheme")
         self.unknown = file.pieces[self.named["unk_token"]] if "unk_token" in self.named else None
         self.alphabet = [SPACE, self.unknown or SPACE, *(f"<0x{byte:02X}>" for byte in range(256))]
+
+    def _repair_types(self) -> None:
+        if self.file.architecture.startswith("gemma"):
+            _restore_user_defined(self.file, self.scores)
 
     def pipeline(self) -> tokenizers.Tokenizer:
         encoder = tokenizers.Tokenizer(models.BPE())
@@ -226,6 +234,26 @@ class _SentencePiece(_Builder):
         ranked = tokens[np.argsort(-self.scores[tokens], kind="stable")]
         pieces = [self.file.pieces[token] for token in ranked.tolist() if token not in self.added]
         return models.BPE(ids, _splits(pieces, ids), unk_token=self.unknown, fuse_unk=True, byte_fallback=True)
+
+
+class _Gemma4(_SentencePiece):
+    """SentencePiece's spelling, with listed merges in place of scores."""
+
+    def vocabulary(self) -> Vocabulary:
+        """The model cannot do without its first token, whatever the first files say."""
+        return replace(super().vocabulary(), leading=(self.named["bos_token"],))
+
+    def _repair_types(self) -> None:
+        """llama.cpp types the markers of calls and reasoning as user-defined, so that its own parser sees them."""
+        file = self.file
+        file.types = file.types.copy()
+        for token in np.flatnonzero(file.types == USER_DEFINED).tolist():
+            if file.pieces[token].startswith("<|") or file.pieces[token].endswith("|>"):
+                file.types[token] = CONTROL
+
+    def model(self, ids: dict[str, int]) -> models.BPE:
+        pairs = self._pairs(self.file.get("merges", list), ids)
+        return models.BPE(ids, pairs, unk_token=self.unknown, fuse_unk=True, byte_fallback=True)
 
 
 def _restore_user_defined(file: _File, scores: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """Which call format a chat template teaches."""
 
 from canter.text.tools.calls import CallFormat
+from canter.text.tools.gemma import Gemma
 from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
 from canter.text.tools.pythonic import Lfm
 from canter.text.tools.tagged import GLM, QWEN_XML
@@ -13,6 +14,7 @@ _SIGNS: tuple[tuple[CallFormat, tuple[str, ...]], ...] = (
     (GLM, ("<tool_call>", "<arg_key>")),
     (Hermes(), ("<tool_call>", "tool_calls", "tools")),
     (Llama(), ("<|start_header_id|>", "ipython", '"parameters"')),
+    (Gemma(), ("<|tool_call>call:",)),
     (Lfm(), ("List of tools: ",)),
     (Generic(), ()),
 )

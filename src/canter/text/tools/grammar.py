@@ -7,7 +7,7 @@ from canter.text.rules import BYTES, SPACES, Rules, either, literal, one_of, wit
 from canter.text.tools.calls import BLOCK_GAP, BlockGrammar, CallFormat
 from canter.text.tools.function import Function
 
-AFTER_NAME = ('"', ">", "<", "\n", "(", "[")  # in one format or another
+AFTER_NAME = ('"', ">", "<", "\n", "(", "[", "{")  # in one format or another
 
 
 class AnswerGrammar:

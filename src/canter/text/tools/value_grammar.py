@@ -30,6 +30,8 @@ _PYTHON_STRING = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 class ValueGrammar:
     """Values in JSON. With `python`, also with Python's words and quotes, for the models that learnt those."""
 
+    colon, comma = ": ", ", "
+
     def __init__(self, rules: Rules, function: Function, *, python: bool = False) -> None:
         self.schemas = Schemas(enforceable(function.schema(), lenient=not function.strict))
         self._rules = rules
@@ -86,7 +88,7 @@ class ValueGrammar:
         choices: list[str] = []
         left: list[Branch] = []
         for branch in branches:
-            if branch.get("type") == "object" and len(branch) > 1 and not _unknown_keywords(branch):
+            if self._writes_object(branch):
                 choices.append(self._object(branch))
             elif branch.get("type") == "array" and branch.keys() <= _ARRAY_KEYWORDS and _has_length(branch):
                 choices.append(self._array(branch))
@@ -101,16 +103,29 @@ class ValueGrammar:
         definitions = {"$defs": self.schemas.root.get("$defs", {})} if "$ref" in json.dumps(schema) else {}
         return self._rules.rule(json_value({"allOf": [schema], **definitions}, lenient=not self._function.strict))
 
+    def _writes_object(self, branch: Branch) -> bool:
+        return branch.get("type") == "object" and len(branch) > 1 and not _unknown_keywords(branch)
+
+    def _spellings(self, key: str) -> list[str]:
+        return [json.dumps(key, ensure_ascii=False), *([repr(key)] if self._python else [])]
+
+    def _unlisted(self, branch: Branch) -> list[tuple[str, Any]]:
+        """Keys that are held to patterns have no escapes, to match as written."""
+        if "patternProperties" not in branch:
+            return [(_KEY, _others(branch))]
+        return [
+            (f"({_QUOTE} ({' & '.join([_UNESCAPED, *conditions])}) {_QUOTE})", schema)
+            for conditions, schema in key_kinds(branch)
+        ]
+
     def _object(self, branch: Branch) -> str:
-        def spellings(key: str) -> list[str]:
-            return [json.dumps(key, ensure_ascii=False), *([repr(key)] if self._python else [])]
+        colon, comma = literal(self.colon), literal(self.comma)
 
         def member(key: str, schema: Any) -> Member:
             value = self._refer(schema)
-            return Member(start=f'{key} ": "', more=f'{value} ", "', last=f'{value} "}}"')
+            return Member(start=f"{key} {colon}", more=f"{value} {comma}", last=f'{value} "}}"')
 
-        unlisted = _unlisted_keys(branch) if "patternProperties" in branch else [(_KEY, _others(branch))]
-        return '"{" ' + self._members(branch, spellings, unlisted, member, first="", none='"}"')
+        return '"{" ' + self._members(branch, self._spellings, self._unlisted(branch), member, first="", none='"}"')
 
     def _members(
         self,
@@ -150,9 +165,9 @@ class ValueGrammar:
         tail = ""
         if has_rest and most > len(first):
             more = "" if most == _MAX_REPEATS else most - len(first)
-            tail = f'(", " {self._refer(rest)}){{{max(least - len(first), 0)},{more}}}'
+            tail = f"({literal(self.comma)} {self._refer(rest)}){{{max(least - len(first), 0)},{more}}}"
         for index, schema in reversed(list(enumerate(first))):
-            items = f"{literal(', ' if index else '')} {self._refer(schema)} {tail}"
+            items = f"{literal(self.comma if index else '')} {self._refer(schema)} {tail}"
             tail = self._rules.rule(items if index < least else f"({items})?")
         return f'"[" {tail} "]"'
 
@@ -165,14 +180,13 @@ def _others(branch: Branch) -> Any:
     return branch.get("additionalProperties", True)
 
 
-def _unlisted_keys(branch: Branch) -> list[tuple[str, Any]]:
-    """The keys that match just one pattern, and those that match none. They have no escapes, to match as written."""
-    patterns = {containing(pattern): schema for pattern, schema in branch["patternProperties"].items()}
-    kinds = []
-    for own, schema in [*patterns.items(), (None, _others(branch))]:
-        conditions = [_UNESCAPED, *(each if each == own else f"~{each}" for each in patterns)]
-        kinds.append((f"({_QUOTE} ({' & '.join(conditions)}) {_QUOTE})", schema))
-    return kinds
+def key_kinds(branch: Branch) -> list[tuple[list[str], Any]]:
+    """The conditions on the keys that match just one pattern, and on those that match none, with their schemas."""
+    patterns = {containing(pattern): schema for pattern, schema in branch.get("patternProperties", {}).items()}
+    return [
+        ([each if each == own else f"~{each}" for each in patterns], schema)
+        for own, schema in [*patterns.items(), (None, _others(branch))]
+    ]
 
 
 def _unknown_keywords(branch: Branch) -> set[str]:
