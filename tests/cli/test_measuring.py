@@ -67,7 +67,7 @@ def test_inspect_says_what_a_model_is_and_whether_it_fits(canter_command, monkey
     assert folder["parameters"] == gguf["parameters"] == 288 * 64 + 2 * layer + 64
     assert (folder["architecture"], folder["runs"], folder["chat_template"]) == ("llama", True, True)
     monkeypatch.setattr("canter.devices.machine.available_memory", lambda: 1000)
-    assert "no: its weights need more memory" in canter_command("inspect", MODEL).out
+    assert "no: the weights need" in canter_command("inspect", MODEL).out
 
 
 def test_inspect_quantizes_only_float_weights(canter_command, tmp_path):

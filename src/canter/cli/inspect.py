@@ -31,6 +31,8 @@ def inspect(model: ModelArgument, fit: FitOptions, as_json: AsJson = False) -> N
             "Context": f"{facts['context']:,} tokens",
             "Chat template": "yes" if facts["chat_template"] else "no",
             "Weights": f"{size(facts['weight_bytes'])} as {facts['format']}",
+            "In memory": size(facts["resident_bytes"]),
+            "On disk": _on_disk(facts),
             "Each sequence": state,
             "Memory available": size(facts["available_bytes"]),
             "Runs here": verdict.format_map(facts),
@@ -38,24 +40,46 @@ def inspect(model: ModelArgument, fit: FitOptions, as_json: AsJson = False) -> N
     )
 
 
+def _on_disk(facts: Mapping[str, Any]) -> str:
+    parts = []
+    if facts["table_bytes"]:
+        parts.append(f"{size(facts['table_bytes'])} of tables, read a row at a time")
+    if facts["disk_expert_bytes"]:
+        parts.append(f"{size(facts['disk_expert_bytes'])} of experts, which get {size(facts['expert_room'])} of memory")
+    if facts["copy_bytes"]:
+        parts.append(f"each load writes a temporary copy of {size(facts['copy_bytes'])}")
+    return "; ".join(parts) or "nothing"
+
+
 def _facts(model: str, fit: Mapping[str, Any]) -> dict[str, Any]:
     from canter.api.loading import open_dialogue
+    from canter.cache import bytes_for
     from canter.compiler import host_target
+    from canter.devices.ledger import Demand, Ledger
     from canter.devices.machine import available_memory, usable_cores
+    from canter.engine.residency import with_experts
+    from canter.graph.batch import PAGE
     from canter.models import open_model, trace
     from canter.runtime import Plan
+    from canter.runtime.experts import converted_bytes, expert_stages
 
     opened = open_model(model, progress=sys.stderr.isatty())
     config, formats = opened.config, opened.parameters()
     quantize, context = fit.get("quantize"), fit.get("context", config.context)
-    needs = Plan.of(trace(opened, context), quantize).footprint
-    available = fit.get("memory") or available_memory()
-    target = template = reason = None
+    plan = Plan.of(trace(opened, context), quantize)
+    needs, available = plan.footprint, fit.get("memory") or available_memory()
+    least_cache = bytes_for(plan.state, fit.get("context", PAGE))
+    demand = Demand(weight_bytes=needs.weight_bytes, least_cache_bytes=least_cache, device_bytes=fit.get("memory"))
+    demand = with_experts(demand, plan, may_stay_on_disk=True)
+    target = template = reason = room = None
+    resident = needs.weight_bytes
     try:
         _, template = open_dialogue(opened.text, None)
         target = host_target().name
-        if needs.weight_bytes + needs.state_bytes > available:
-            raise ResourceError("its weights need more memory than is available; try --quantize, or a smaller file")
+        account = Ledger().open(demand, available)
+        resident, room = account.weight_bytes, account.expert_room
+        if account.budget < least_cache:
+            raise ResourceError("its weights leave too little memory for a sequence; try --quantize, or a smaller file")
     except CanterError as error:
         reason = str(error)
     return {
@@ -71,7 +95,12 @@ def _facts(model: str, fit: Mapping[str, Any]) -> dict[str, Any]:
         "vocabulary": config.vocabulary,
         "context": context,
         "chat_template": template is not None,
-        "weight_bytes": needs.weight_bytes,
+        "weight_bytes": needs.weight_bytes + needs.table_bytes,
+        "resident_bytes": resident,
+        "table_bytes": needs.table_bytes,
+        "disk_expert_bytes": 0 if room is None else demand.expert_bytes,
+        "expert_room": room,
+        "copy_bytes": 0 if room is None else converted_bytes(expert_stages(plan)),
         "token_bytes": needs.token_bytes,
         "state_bytes": needs.state_bytes,
         "context_bytes": needs.state_bytes + needs.token_bytes * context,

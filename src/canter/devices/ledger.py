@@ -1,11 +1,13 @@
 """The one count of a device's memory, for all the models on it."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 from canter.errors import ResourceError
 
 LEAST_IDLE_BYTES = 256 << 20
+PROCESS_BYTES = 256 << 20  # what the tokenizer and the compiler may yet take, after the free memory is measured
 
 
 class Holder(Protocol):
@@ -32,6 +34,8 @@ class Demand:
     cache_bytes: int | None = None  # a cap of the user's, in place of the default
     device_bytes: int | None = None  # all that may be used, by the user's word, in place of what is measured
     committed_pools: float = 0  # of the cache, in budgets, if each takes all its memory as it is made
+    expert_bytes: int = 0  # the part of the weights that is a mixture's experts
+    least_expert_bytes: int | None = None  # what those need if they stay on disk; `None` where they cannot
 
 
 @dataclass(eq=False)
@@ -42,17 +46,23 @@ class Account:
     demand: Demand
     budget: int  # the most that its cache may ever use
     holder: Holder | None = None  # once the model is loaded
+    expert_room: int | None = None  # the memory that its experts get, if they stay on disk
+
+    @property
+    def weight_bytes(self) -> int:
+        """In memory."""
+        return _weight_bytes(self.demand, self.expert_room)
 
     @property
     def idle_budget(self) -> int:
         """The part of the budget that prefixes may keep while nothing is using them."""
         if self.demand.cache_bytes is not None:
             return self.budget
-        return min(self.budget, max(self.demand.weight_bytes, LEAST_IDLE_BYTES))
+        return min(self.budget, max(self.weight_bytes, LEAST_IDLE_BYTES))
 
     @property
     def fixed_bytes(self) -> int:
-        return self.demand.weight_bytes + int(self.demand.committed_pools * self.budget)
+        return self.weight_bytes + int(self.demand.committed_pools * self.budget)
 
     def ceiling(self) -> int:
         """The most that its cache may hold while the other models are idle."""
@@ -65,7 +75,7 @@ class Account:
 
 
 class Ledger:
-    """Weights are charged in full. The models' caches share what is left, and are charged as they grow.
+    """Weights are charged as they are loaded. The models' caches share what is left, and are charged as they grow.
 
     One thread at a time may use it, and the caches that it counts.
     """
@@ -82,14 +92,17 @@ class Ledger:
         spare = self._spare(measured, demand)
         promised = sum(each.demand.least_cache_bytes for each in self._accounts if not each.demand.committed_pools)
         free = spare - max(promised, sum(holder.held_bytes for holder in self.sharing()))
-        if demand.weight_bytes > free:
+        expert_room = _expert_room(demand, free)
+        if (needed := _weight_bytes(demand, expert_room)) > free:
             raise ResourceError(
-                f"the weights need {demand.weight_bytes / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB is free: try a"
-                " smaller model or GGUF, or --quantize q4_0 for float weights; --memory SIZE overrules the measurement"
+                f"the weights need {needed / 1e9:.1f} GB{_about_experts(demand, expert_room)}, and"
+                f" {max(free, 0) / 1e9:.1f} GB is free: try a smaller model or GGUF, or --quantize q4_0 for float"
+                " weights; --memory SIZE overrules the measurement"
             )
-        spare -= demand.weight_bytes
+        spare -= needed
         budget = _default_room(spare) if demand.cache_bytes is None else min(demand.cache_bytes, spare)
         account = Account(self, demand, int(budget / max(demand.committed_pools, 1)))
+        account.expert_room = expert_room
         self._accounts.append(account)
         self._measured = measured
         self._balance()
@@ -122,6 +135,31 @@ class Ledger:
         asked = sum(each.demand.cache_bytes or each.demand.least_cache_bytes for each in self._accounts)
         self.cache_room = min(max(_default_room(spare), asked), spare)
         self.make_room(0)
+
+
+def _expert_room(demand: Demand, free: int) -> int | None:
+    """Experts are all in memory if that leaves enough to work with. Otherwise they get most of what is left."""
+    if demand.least_expert_bytes is None or demand.least_expert_bytes >= demand.expert_bytes:
+        return None
+    left = free - (demand.weight_bytes - demand.expert_bytes) - (0 if demand.device_bytes else PROCESS_BYTES)
+    if _default_room(left - demand.expert_bytes) >= max(demand.least_cache_bytes, left // 48):
+        return None
+    cache = left // 9 if demand.cache_bytes is None else min(demand.cache_bytes, left // 2)
+    cache = max(cache, math.ceil(demand.least_cache_bytes * max(demand.committed_pools, 1)))
+    room = left - (cache + 1) * 3 // 2  # so that `_default_room` of the rest is the cache
+    return min(max(room, demand.least_expert_bytes), demand.expert_bytes)
+
+
+def _weight_bytes(demand: Demand, expert_room: int | None) -> int:
+    return demand.weight_bytes if expert_room is None else demand.weight_bytes - demand.expert_bytes + expert_room
+
+
+def _about_experts(demand: Demand, expert_room: int | None) -> str:
+    if expert_room is not None:
+        return " even with the experts on disk"
+    if demand.expert_bytes and demand.least_expert_bytes is None:
+        return " (experts cannot stay on disk with a GPU, with tensor parallelism or in a draft model)"
+    return ""
 
 
 def _default_room(spare: int) -> int:

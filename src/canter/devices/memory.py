@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from canter.errors import ResourceError
 
 HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18
 _MEM_RESET, _PAGE_READWRITE = 0x80000, 4  # Windows' VirtualAlloc
 
 
@@ -22,7 +23,8 @@ def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
 class Buffer:
     """Zeroed bytes, which the system provides only as they are first touched, and takes back when this is dropped."""
 
-    def __init__(self, size: int, *, huge: bool = True) -> None:
+    def __init__(self, size: int, *, huge: bool = True, inherited: bool = True) -> None:
+        """What a disk writes straight into must not be `inherited` by a fork, whose copy could get the bytes."""
         # Huge pages spare a streaming kernel its TLB misses. They need alignment, and small buffers would waste them.
         alignment = HUGE_PAGE if huge and size >= HUGE_PAGE else 1
         try:
@@ -39,6 +41,9 @@ class Buffer:
         if alignment == HUGE_PAGE and sys.platform == "linux":
             with suppress(OSError):  # only advice, which not every kernel takes
                 self._map.madvise(mmap.MADV_HUGEPAGE, self._start, size - size % mmap.PAGESIZE)
+        if not inherited and sys.platform == "linux":
+            with suppress(OSError):  # before Linux 4.14
+                self._map.madvise(_MADV_WIPEONFORK)
 
     def release(self, start: int, size: int) -> None:
         """Give a range's memory back. It may be used again, with any contents."""

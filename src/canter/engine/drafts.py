@@ -12,7 +12,7 @@ from canter.devices.device import Device
 from canter.devices.host import Host
 from canter.devices.ledger import Account
 from canter.engine.settings import EngineSettings, demand_of
-from canter.graph.batch import MAX_ROWS, PAGE
+from canter.graph.batch import PAGE
 from canter.graph.state import StateLayout
 from canter.lookahead.draft_model import DraftModel
 from canter.lookahead.drafter import Drafter
@@ -60,7 +60,7 @@ class Draft:
         """`cache` is the model's, and `account` is from `open_account`."""
         vocabulary = min(model.outputs["logits"].width, model.tokens)
         if account is None:
-            program = Program(self.plan, store, model.state, model.context, MAX_ROWS + PAGE)
+            program = Program(self.plan, store, model.state, model.context, model.max_rows + PAGE)
             guesser = Guesser(program, ahead=2, vocabulary=vocabulary, ids=self.ids)
             return self.drafter(DraftHead(guesser, model.outputs["features"], cache))
         state = State(self.plan.state, capacities_for(self.plan.state, account.budget), store)

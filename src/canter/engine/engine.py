@@ -43,7 +43,7 @@ class Engine:
         """It takes over `resources`, and closes them last."""
         self.host, self.limits = host, limits
         self.threads, self.target = runner.device.threads, runner.device.target.name
-        self.weight_bytes = cache.account.demand.weight_bytes
+        self.weight_bytes = cache.account.weight_bytes
         self._stepper = Stepper(runner, sampler, cache, drafter, wake=lambda: host.post(lambda: None))
         self._scheduler, self._cache = self._stepper.scheduler, cache
         self._lock, self._closing, self._process = threading.RLock(), False, os.getpid()

@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 from canter.cache import Cache, bytes_for, capacities_for
@@ -11,6 +11,7 @@ from canter.decoding.sampler import Sampler
 from canter.devices.host import shared_host
 from canter.engine.drafts import Draft
 from canter.engine.engine import Engine
+from canter.engine.residency import place_experts
 from canter.engine.settings import EngineSettings, demand_of
 from canter.errors import ResourceError
 from canter.graph.batch import PAGE
@@ -29,11 +30,13 @@ def open_engine(plan: Plan, settings: EngineSettings, lookahead: Drafter | Draft
         host = resources.enter_context(shared_host(settings.device))
         device = resources.enter_context(host.device(settings.threads, settings.target))
         draft_account = draft.open_account(host, device, settings, resources) if draft else None
-        account = resources.enter_context(host.account(demand_of(plan, device, settings), device.available_memory))
+        demand = demand_of(plan, device, settings, experts_may_stay_on_disk=True)
+        account = resources.enter_context(host.account(demand, device.available_memory))
         context = fit_context(plan.state, account.budget, settings)
-        store = WeightStore(device)
+        store = resources.enter_context(closing(WeightStore(device)))
+        max_rows = place_experts(plan, store, account.expert_room)
         state = State(plan.state, capacities_for(plan.state, account.budget), store)
-        program = Program(plan, store, state, context)
+        program = Program(plan, store, state, context, max_rows)
         sampler = Sampler(program)
         runner = Runner(program, sampler.launches)
         cache = Cache(plan.state, account, state.release, prefixes=settings.prefix_cache)

@@ -27,9 +27,9 @@ class SequenceGroup:
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, stopped: Callable[[Sequence], None]) -> None:
+    def __init__(self, cache: Cache, max_rows: int, stopped: Callable[[Sequence], None]) -> None:
         """`stopped` is told of each sequence that loses its lease."""
-        self._cache, self._stopped = cache, stopped
+        self._cache, self._max_rows, self._stopped = cache, max_rows, stopped
         self.groups: dict[Hashable, SequenceGroup] = {}
         self.group_of: dict[Sequence, SequenceGroup] = {}
         self.running: list[Sequence] = []
@@ -108,6 +108,9 @@ class Scheduler:
             trunks |= self._deal_rows(prompts, answers=len(trunks))
         for sequence, trunk in list(trunks.items()):
             while sequence.lease and not self._cache.reserve(sequence.lease, trunk):
+                if trunk > MAX_ROWS:  # the cache promises room for no more
+                    trunks[sequence] = trunk = MAX_ROWS
+                    continue
                 last = max(self.running, key=self._ranking())
                 self._preempt(last)
                 trunks.pop(last, None)
@@ -134,6 +137,9 @@ class Scheduler:
     def _deal_rows(self, prompts: dict[Sequence, int], answers: int) -> dict[Sequence, int]:
         """The oldest prompt gets a quarter, so it cannot starve. The rest goes to the group with least to read."""
         rows = min(MAX_ROWS - answers, max(ROWS_BESIDE_ANSWERS, 4 * answers)) if answers else MAX_ROWS
+        # Only rows that want no logits may make a step longer, since a row of those takes a megabyte.
+        if not answers and len(prompts) <= MAX_ANSWERS and not any(sequence.scores for sequence in prompts):
+            rows = self._max_rows
         unread: Counter[SequenceGroup] = Counter()
         for sequence, pending in prompts.items():
             unread[self.group_of[sequence]] += pending

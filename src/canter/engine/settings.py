@@ -6,6 +6,7 @@ from canter.cache import bytes_for, shares_for
 from canter.compiler import Target
 from canter.devices.device import Device
 from canter.devices.ledger import Demand
+from canter.engine.residency import with_experts
 from canter.graph.batch import PAGE
 from canter.runtime import Plan
 from canter.runtime.store import reads_files
@@ -23,12 +24,15 @@ class EngineSettings:
     memory: int | None = None
 
 
-def demand_of(plan: Plan, device: Device, settings: EngineSettings) -> Demand:
+def demand_of(
+    plan: Plan, device: Device, settings: EngineSettings, *, experts_may_stay_on_disk: bool = False
+) -> Demand:
     footprint = plan.footprint
-    return Demand(
+    demand = Demand(
         weight_bytes=footprint.weight_bytes + (0 if reads_files(device) else footprint.table_bytes),
         least_cache_bytes=bytes_for(plan.state, PAGE if settings.context_may_shrink else settings.context),
         cache_bytes=settings.cache_memory,
         device_bytes=settings.memory,
         committed_pools=sum(shares_for(plan.state)) if device.commits_reservations else 0,
     )
+    return with_experts(demand, plan, may_stay_on_disk=experts_may_stay_on_disk and reads_files(device))

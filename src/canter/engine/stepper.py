@@ -40,7 +40,7 @@ class Stepper:
         self, runner: Runner, sampler: Sampler, cache: Cache, drafter: Drafter | None, wake: Callable[[], None]
     ) -> None:
         self.runner, self.cache, self.drafter = runner, cache, drafter
-        self.scheduler = Scheduler(cache, drafter.release if drafter else lambda sequence: None)
+        self.scheduler = Scheduler(cache, runner.max_rows, drafter.release if drafter else lambda sequence: None)
         self._sampler, self._masking = sampler, Masking(wake)
 
     def add(self, sequences: list[Sequence]) -> None:

@@ -13,7 +13,7 @@ from canter.lookahead.drafting import Drafting, Market
 from canter.lookahead.jacobi import JacobiSettings, Window
 from canter.lookahead.network import Network
 from canter.lookahead.pricing import Prices
-from canter.lookahead.sources import Rates, GuessSources, Spot
+from canter.lookahead.sources import GuessSources, Rates, Spot
 from canter.lookahead.trees import Path, paths_of, tree_of, usable_prefixes
 
 MOST_GUESSES = 15  # for one answer

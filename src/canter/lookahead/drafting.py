@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from canter.decoding.sequence import Sequence
 from canter.lookahead.network import Network
-from canter.lookahead.sources import Kind, Rates, GuessSources, Spot
+from canter.lookahead.sources import GuessSources, Kind, Rates, Spot
 from canter.lookahead.trees import Path
 
 MOST_DEPTH = 8

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from canter.decoding.sequence import Sequence
 from canter.lookahead.jacobi import Window
-from canter.lookahead.matches import LONGEST, ORDERS, SuffixMatch, Matches
+from canter.lookahead.matches import LONGEST, ORDERS, Matches, SuffixMatch
 from canter.lookahead.network import Beliefs
 from canter.lookahead.trees import Path
 

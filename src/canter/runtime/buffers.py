@@ -1,7 +1,8 @@
 """Where each stored tensor lives during a step."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,19 +51,7 @@ class Buffers:
         def allocate(stride: int) -> Place:
             return Place(device.allocate(max_rows * stride), stride)
 
-        self._places: dict[tuple[Tensor, Encoding], Place] = {}
-        last_read = {tensor: index for index, stage in enumerate(stages) for tensor in _reads(stage)}
-        last_read.update((_whole(output)[0], len(stages)) for output in graph.outputs.values())
-        free: dict[int, list[Place]] = defaultdict(list)
-        dying: dict[int, list[Place]] = defaultdict(list)
-        for index, stage in enumerate(stages):
-            for encoding in stage.encodings:
-                stride = _stride(encoding, stage.result.width)
-                place = free[stride].pop() if free[stride] else allocate(stride)
-                self._places[stage.result, encoding] = place
-                dying[last_read[stage.result]].append(place)
-            for place in dying.pop(index, ()):
-                free[place.stride].append(place)
+        self._places = _assign(stages, graph, allocate)
         self.inputs = {
             name: Port(device, allocate(_stride(None, tensor.width)), tensor.width, max_rows)
             for name, tensor in graph.inputs.items()
@@ -75,6 +64,33 @@ class Buffers:
         whole, start = (tensor, 0) if encoding else _whole(tensor)
         address, stride = self._places[whole, encoding]
         return Place(address + 4 * start, stride)
+
+
+def bytes_per_row(stages: Sequence[Stage], graph: Graph) -> int:
+    """Of the buffers that every row of a step uses, wanted or not."""
+    numbers = itertools.count()
+    places = _assign(stages, graph, lambda stride: Place(next(numbers), stride))
+    used = {places[stage.result, encoding] for stage in stages if not stage.narrow for encoding in stage.encodings}
+    return sum(place.stride for place in used)
+
+
+def _assign(
+    stages: Sequence[Stage], graph: Graph, allocate: Callable[[int], Place]
+) -> dict[tuple[Tensor, Encoding], Place]:
+    places: dict[tuple[Tensor, Encoding], Place] = {}
+    last_read = {tensor: index for index, stage in enumerate(stages) for tensor in _reads(stage)}
+    last_read.update((_whole(output)[0], len(stages)) for output in graph.outputs.values())
+    free: dict[int, list[Place]] = defaultdict(list)
+    dying: dict[int, list[Place]] = defaultdict(list)
+    for index, stage in enumerate(stages):
+        for encoding in stage.encodings:
+            stride = _stride(encoding, stage.result.width)
+            place = free[stride].pop() if free[stride] else allocate(stride)
+            places[stage.result, encoding] = place
+            dying[last_read[stage.result]].append(place)
+        for place in dying.pop(index, ()):
+            free[place.stride].append(place)
+    return places
 
 
 def _stride(encoding: Encoding, width: int) -> int:

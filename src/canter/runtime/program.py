@@ -29,7 +29,9 @@ from canter.graph.tensor import Constant, Elementwise, Input, Tensor, Vector, Wa
 from canter.kernels import experts, matrices, ngrams, recurrent, rowwise, streams, tables
 from canter.kernels.activations import Activations
 from canter.kernels.by_device import kernels_for
+from canter.kernels.cpu import streaming
 from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, Write
+from canter.kernels.panels import STRIP
 from canter.runtime.batch import Batch
 from canter.runtime.buffers import Buffers, Place
 from canter.runtime.fusion import Stage
@@ -47,7 +49,7 @@ class Program:
         self.tokens = _embedded_tokens(plan.graph, context)
         self.batch = Batch(state, plan.graph, self.device, tokens=self.tokens, context=context, max_rows=max_rows)
         self._formats, self._store, self._kernels = plan.formats, store, kernels_for(self.device.target)
-        self._tables, self.files = plan.tables, store.files
+        self._tables, self.check_weights = plan.tables, store.check
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
         self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
         self._attention = SparseLayers(state, self.batch, store)
@@ -125,17 +127,21 @@ class Program:
     def _matmul(self, stage: Stage, op: Linear, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
         (x, *routes), columns = stage.producers[0].inputs, op.weights[0].columns
         products = tuple(each.op.weights for each in stage.producers if isinstance(each.op, Linear))
-        matrix = self._store.matrix(products, self._formats[op.weights[0]], op.blocks)
-        inputs = self._buffers.place(x, Activations.of(matrix.format))
-        aligned = inputs.address % 16 == 0
-        shape = matrices.Shape(matrix.format, columns, op.outputs, len(products), aligned, self.batch.max_rows)
-        arguments: list[int | Kernel] = [
-            *self._kernels.routines(matrix.format),
-            matrix.address,
-            matrix.stream_bytes,
-            *inputs,
-            *buffers,
-        ]
+        format, cache = self._formats[op.weights[0]], self._store.experts
+        inputs = self._buffers.place(x, Activations.of(format))
+        aligned, routines = inputs.address % 16 == 0, self._kernels.routines(format)
+        shape = matrices.Shape(format, columns, op.outputs, len(products), aligned, self.batch.max_rows)
+        if cache and (streamed := cache.stages.get(stage.producers[0])):
+            used, groups, members = self._groups[routes[0]]
+            kernel = streaming.streamed_matmul(matrices=shape, shared_input=x.width == columns, epilogue=epilogue)
+            pack = streaming.pack_strip(format=format, columns=columns, ragged=op.outputs % STRIP > 0)
+            shared: list[int | Kernel] = [streamed.places.ctypes.data, pack, *routines, *inputs, *buffers]
+            for first in streamed.waves:
+                yield Launch(streaming.await_experts(), [used, groups, first, cache.function, streamed.number])
+                yield Launch(kernel, [used, groups, members, first, streamed.waves.step, *shared])
+            return
+        matrix = self._store.matrix(products, format, op.blocks)
+        arguments: list[int | Kernel] = [*routines, matrix.address, matrix.stream_bytes, *inputs, *buffers]
         if routes:
             kernel = self._kernels.expert_matmul(shape=shape, shared_input=x.width == columns, epilogue=epilogue)
             yield Launch(kernel, [*self._groups[routes[0]], *arguments])

@@ -16,7 +16,7 @@ class Runner:
 
     def __init__(self, program: Program, tail: Sequence[Launch] = ()) -> None:
         self.device, self.state = program.device, program.state
-        self.context, self.tokens = program.context, program.tokens
+        self.context, self.tokens, self.max_rows = program.context, program.tokens, program.batch.max_rows
         self.inputs, self.outputs = program.inputs, program.outputs
         self.launches = [*program.launches, *tail]
         self.recorder: Recorder | None = None
@@ -25,14 +25,14 @@ class Runner:
 
     def run(self, segments: Sequence[Segment]) -> None:
         self.write(segments)
-        self._program.files.check()  # reading a mapped file that has been cut short would end the process
+        self._program.check_weights()  # reading a mapped file that has been cut short would end the process
         if self.recorder:
             self.recorder.run(segments)
         else:
             self._run()
         if self.state.moving:
             self.state.moved()
-        self._program.files.check()
+        self._program.check_weights()
 
     def write(self, segments: Sequence[Segment]) -> None:
         self._program.batch.write(segments)

@@ -1,5 +1,6 @@
 """A model's weights, where a device's kernels can read them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -15,6 +16,7 @@ from canter.kernels.panels import STRIP
 from canter.kernels.tables import Shard
 from canter.quant import Format, Weight
 from canter.quant.extents import Extent
+from canter.runtime.experts import ExpertCache, ExpertStage
 from canter.runtime.files import OpenFiles
 
 
@@ -37,10 +39,30 @@ class WeightStore:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._kernels = kernels_for(device.target)
-        self.files = OpenFiles()
+        self.experts: ExpertCache | None = None
+        self._files = OpenFiles()
         self._matrices: dict[object, Matrix] = {}
         self._tables: dict[Weight, int] = {}
         self._mappings: list[NDArray[np.uint8]] = []
+
+    def leave_on_disk(self, stages: Sequence[ExpertStage], room: int) -> None:
+        """Programs that are made from now on read these experts as they choose them, and keep `room` bytes of them."""
+        self.experts = ExpertCache(stages, room, self._files, self._read)
+
+    def check(self) -> None:
+        """Raise an error if what is on disk has changed, or could not be read."""
+        try:
+            if self.experts:
+                self.experts.check()
+        finally:
+            self._files.check()
+
+    def close(self) -> None:
+        """Let go of the files, after which no program may run."""
+        if self.experts:
+            self.experts.close()
+        self._mappings.clear()
+        self._files.close()
 
     def vector(self, values: ArrayLike, dtype: type[np.generic] = np.float32) -> int:
         data = np.asarray(values, dtype).tobytes()
@@ -63,7 +85,7 @@ class WeightStore:
         for path in {extent.path for extent in extents}:
             start = min(extent.offset for extent in extents if extent.path == path)
             span = Extent(path, start, max(extent.end for extent in extents if extent.path == path) - start)
-            self.files.hold(span)
+            self._files.hold(span)
             self._mappings.append(span.map(scattered=True))
             origins[path] = self._mappings[-1].ctypes.data - start
         return [origins[extent.path] + extent.offset for extent in extents]

@@ -13,13 +13,16 @@ GATHERED = 64  # an expert's rows that are copied together for one product
 
 
 def _multiply(
-    shape: Shape, product: Routine, weights: Packed, block: Value, strip: Value, inputs: Rows[u8], count: Value,
+    shape: Shape, product: Routine, weights: Packed, strip: Value, inputs: Rows[u8], count: Value,
     epilogue: Epilogue, buffers: Rest, destination: Callable[[Value], tuple[Value, Value]],
 ) -> None:  # fmt: skip
-    """One strip of each product. `destination` gives each input's row, and its run of `outputs` columns there."""
+    """One strip of each product, from the start of `weights`.
+
+    `destination` gives each input's row, and its run of `outputs` columns there.
+    """
     results = [scratch(f32, shape.max_rows * STRIP) for _ in range(shape.products)]
     for index, result in enumerate(results):
-        start = weights.strip((block * shape.strips + strip) * shape.products + index).start
+        start = weights.strip(index).start
         product(start, weights.stream_bytes, weights.blocks, inputs.first, inputs.stride, count, result)
     for input in loop(count):
         shape.finish(
@@ -37,7 +40,8 @@ def matmul(
     for item in parallel(where(count[0] > 0, epilogue.width // shape.outputs * shape.strips, 0)):
         block, strip = item // shape.strips, item % shape.strips
         own = Rows(inputs.first + block * shape.input_bytes, inputs.stride)
-        _multiply(shape, product, weights, block, strip, own, count[0], epilogue, buffers, lambda row: (row, block))
+        strips = weights.strip(item * shape.products)
+        _multiply(shape, product, strips, strip, own, count[0], epilogue, buffers, lambda row: (row, block))
 
 
 @kernel
@@ -45,31 +49,29 @@ def expert_matmul(
     used: Ptr[i64], groups: Table[Group], members: Ptr[i32], product: Routine, start: Ptr[u8], stream_bytes: Value,
     inputs: Rows[u8], buffers: Rest, *, shape: Shape, shared_input: bool, epilogue: Epilogue,
 ) -> None:  # fmt: skip
-    chosen = epilogue.width // shape.outputs
     weights = Packed(shape.format, start, stream_bytes, shape.columns // shape.format.size)
     for item in parallel(used[0] * shape.strips):
-        group, stride = groups[item // shape.strips], shape.input_bytes + 64
-        gathered = Rows(scratch(u8, GATHERED * stride), stride)
-        for first in loop(group.first, group.stop, GATHERED):
-            count = minimum(GATHERED, group.stop - first)
+        group, strip = groups[item // shape.strips], item % shape.strips
+        strips = weights.strip((group.expert * shape.strips + strip) * shape.products)
+        multiply_group(shape, product, strips, group, members, strip, inputs, shared_input, epilogue, buffers)
 
-            def destination(index: Value) -> tuple[Value, Value]:
-                member = members[first + index].to(i64)
-                return member // chosen, member % chosen
 
-            for index in loop(count):
-                row, choice = destination(index)
-                source = inputs[row] + (0 if shared_input else choice * shape.input_bytes)
-                copy(gathered[index].cast(f32), source.cast(f32), shape.input_bytes // 4)
-            _multiply(
-                shape,
-                product,
-                weights,
-                group.expert,
-                item % shape.strips,
-                gathered,
-                count,
-                epilogue,
-                buffers,
-                destination,
-            )
+def multiply_group(
+    shape: Shape, product: Routine, weights: Packed, group: Traced, members: Ptr[i32], strip: Value, inputs: Rows[u8],
+    shared_input: bool, epilogue: Epilogue, buffers: Rest,
+) -> None:  # fmt: skip
+    """One strip of each product, for the rows that chose an expert."""
+    chosen, stride = epilogue.width // shape.outputs, shape.input_bytes + 64
+    gathered = Rows(scratch(u8, GATHERED * stride), stride)
+    for first in loop(group.first, group.stop, GATHERED):
+        count = minimum(GATHERED, group.stop - first)
+
+        def destination(index: Value) -> tuple[Value, Value]:
+            member = members[first + index].to(i64)
+            return member // chosen, member % chosen
+
+        for index in loop(count):
+            row, choice = destination(index)
+            source = inputs[row] + (0 if shared_input else choice * shape.input_bytes)
+            copy(gathered[index].cast(f32), source.cast(f32), shape.input_bytes // 4)
+        _multiply(shape, product, weights, strip, gathered, count, epilogue, buffers, destination)
