@@ -13,6 +13,7 @@ from canter.text.tokenizer import Tokenizer
 from canter.text.tools.function import Function
 from canter.text.tools.gemma import Gemma
 from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
+from canter.text.tools.lists import GraniteList, NemotronList
 from canter.text.tools.pythonic import Lfm
 from canter.text.tools.tagged import GLM, QWEN_XML
 
@@ -50,6 +51,8 @@ WRITTEN = {
     "generic": (Generic(), _HERMES),
     "llama": (Llama(), "<|python_tag|>" + "; ".join(_OBJECTS).replace('"arguments"', '"parameters"')),
     "mistral-list": (MistralList(), f"[TOOL_CALLS][{', '.join(_OBJECTS)}]"),
+    "nemotron-list": (NemotronList(), f"<TOOLCALL>[{', '.join(_OBJECTS)}]</TOOLCALL>"),
+    "granite-list": (GraniteList(), f"<|tool_call|>[{', '.join(_OBJECTS)}]"),
     "mistral-args": (
         MistralArgs(),
         f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_FIRST}[TOOL_CALLS]math.sum[ARGS]{_SECOND}",
@@ -109,6 +112,8 @@ def spell_call(family, name, pairs, spell=lambda value: json.dumps(value, ensure
     return {
         "llama": call.replace('"arguments"', '"parameters"', 1),
         "mistral-list": f"[TOOL_CALLS][{call}]",
+        "nemotron-list": f"<TOOLCALL>[{call}]</TOOLCALL>",
+        "granite-list": f"<|tool_call|>[{call}]",
         "mistral-args": f"[TOOL_CALLS]{name}[ARGS]{arguments}",
     }.get(family, f"<tool_call>\n{call}\n</tool_call>")
 

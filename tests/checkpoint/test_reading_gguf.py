@@ -72,8 +72,11 @@ def test_a_vocabulary_opens_as_text_but_not_as_a_model(tmp_path):
         open_model(path)
 
 
-# The converter reorders a delta net's heads, so only their logits can compare those.
-@pytest.mark.parametrize("name", [name for name in GGUFS if not name.startswith(("qwen35", "qwen4"))])
+# The converter reorders a delta net's heads, and exponentiates Mamba2's decays. Only logits can compare those.
+REWRITTEN = ("qwen35", "qwen4", "granite4", "nemotron")
+
+
+@pytest.mark.parametrize("name", [name for name in GGUFS if not name.startswith(REWRITTEN)])
 def test_both_kinds_of_file_give_the_same_weights(name):
     ours, theirs = (open_model(path).weights for path in (GGUFS[name], MODELS[name]))
     assert ours.keys() == theirs.keys()

@@ -14,7 +14,7 @@ from tests.engine.driving import Stepping, graph_of, random_tokens
 NAME = "qwen35moe"
 
 
-@pytest.fixture(scope="module", params=[NAME, "recurrentgemma"])
+@pytest.fixture(scope="module", params=[NAME, "recurrentgemma", "nemotron-h"])
 def model(request):
     with closing(Stepping(request.param)) as stepping:
         yield stepping

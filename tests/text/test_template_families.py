@@ -36,6 +36,8 @@ def opened(architecture, tokenizer, path=None, **keys):
         ("mistral3", f"{MISTRAL} [SYSTEM_PROMPT]", "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A</s>[INST]V"),
         ("qwen2", "<｜User｜> <｜Assistant｜>", "<s>S<｜User｜>U<｜Assistant｜>A<｜end▁of▁sentence｜><｜User｜>V"),
         ("qwen35moe", CHATML, IM + "<|im_start|>user\nV<|im_end|>\n<|im_start|>assistant\n<think>\n"),
+        ("granitehybrid", "<|start_of_role|> <tool_call>", "<|start_of_role|>system<|end_of_role|>S<|end_of_text|>\n"),
+        ("nemotron_h_moe", f"{MISTRAL} {CHATML} <think>", IM.replace("\nA", "\n<think></think>A")),
         ("lfm2", CHATML, "<s>" + IM),
         ("smollm3", f"{CHATML} {LLAMA}", "<|im_start|>system\n## Metadata"),
         ("phi3", "<|user|> <|assistant|> <|end|>", "<|system|>\nS<|end|>\n<|user|>\nU<|end|>\n<|assistant|>\nA"),

@@ -66,6 +66,12 @@ GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "final_lo
 GEMMA4_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
                  "num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
 SLIDING, FULL = "sliding_attention", "full_attention"
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.7, "attention_multiplier": 0.4, "logits_scaling": 1.5,
+           "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+GRANITE_MAMBA = {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope", "mamba_d_conv": 4,
+                 "mamba_expand": 2, "mamba_d_state": 16, **GRANITE}
+NEMOTRON = {"head_dim": 16, "mamba_head_dim": 16, "ssm_state_size": 8, "conv_kernel": 4, "layer_norm_epsilon": 1e-5,
+            "tie_word_embeddings": True}
 CONFIGS = {
     "llama": shape("llama", 2, 64, 32, 4, 2, tie_word_embeddings=True, rope_theta=500.0,
                    rope_scaling=LLAMA3 | {ORIGINAL: 64}),
@@ -129,6 +135,17 @@ CONFIGS = {
                                       output_gate_type="sigmoid", **QWEN4, **NGRAMS)},
     "qwen4": shape("qwen4_text", 2, 32, 32, 3, 1, hc_count=3, tie_word_embeddings=True,
                    **QWEN4 | {"indexer_budget": 15, "indexer_compress_ratio": 3, "indexer_n_heads": 6}),
+    "granite": shape("granite", 2, 32, 32, 2, 1, rope_theta=500.0, **GRANITE),
+    "granite4": shape("granitemoehybrid", 2, 32, 32, 2, 1, num_local_experts=0, num_experts_per_tok=0,
+                      shared_intermediate_size=32, mamba_n_heads=4, mamba_n_groups=2, **GRANITE_MAMBA),
+    "granite4-moe": shape("granitemoehybrid", 2, 32, 32, 2, 1, num_local_experts=3, num_experts_per_tok=2,
+                          shared_intermediate_size=64, mamba_n_heads=2, mamba_n_groups=1, **GRANITE_MAMBA),
+    "nemotron-h": shape("nemotron_h", 4, 32, 64, 4, 2, hybrid_override_pattern="M-*M", mamba_num_heads=4, n_groups=2,
+                        **NEMOTRON),
+    "nemotron3": shape("nemotron_h", 3, 64, 32, 2, 1, hybrid_override_pattern="ME*", mamba_num_heads=8, n_groups=2,
+                       n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, moe_latent_size=32,
+                       n_shared_experts=1, moe_shared_expert_intermediate_size=64, routed_scaling_factor=2.5,
+                       norm_topk_prob=True, n_group=1, **NEMOTRON),
     "moonlight": shape("deepseek_v3", 3, 32, 64, 2, 2, q_lora_rank=None, qk_nope_head_dim=32, v_head_dim=16,
                        n_routed_experts=5, num_experts_per_tok=2, n_shared_experts=2, first_k_dense_replace=1,
                        routed_scaling_factor=2.446, scoring_func="sigmoid", rope_theta=500.0, **LATENT),
@@ -139,6 +156,8 @@ CONFIGS = {
 # fmt: on
 # The converter drops Mistral's window, and does not know RecurrentGemma or the dense Qwen4.
 NO_GGUF = ("mistral", "qwen4", "recurrentgemma")
+# The converter knows these only as transformers 4 spelled them, and would silently mistake their kinds of layer.
+OLD_SPELLING = ("granite4", "granite4-moe", "nemotron-h", "nemotron3")
 FLOAT16 = ("qwen2", "gpt2")  # the rest are bfloat16
 FUSED_SAFETENSORS = ("qwen35moe",)  # the rest have a tensor for each expert
 FUSED_GGUF = ("qwen35moe",)  # the experts' gate and up are one tensor
@@ -191,13 +210,20 @@ def randomize(model):
             weight.normal_(-2, 1)
         elif weight.ndim == 1:
             weight.normal_(0 if offset_norms and "linear_attn" not in name else 1, 0.3)
-        elif any(part in name for part in ("embed_tokens", "wte", "lm_head")):
+        elif any(part in name for part in ("embed_tokens", "model.embeddings", "wte", "lm_head")):
             weight.normal_(0, 2 * weight.shape[-1] ** -0.5)
         else:
             weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
         # A tied model would only echo its input unless the last norm mixes signs.
         if name.endswith(
-            ("model.norm.weight", "final_norm.weight", "embedding_norm.weight", "ln_f.weight", "mixer.hc_norm.weight")
+            (
+                "model.norm.weight",
+                "final_norm.weight",
+                "embedding_norm.weight",
+                "ln_f.weight",
+                "norm_f.weight",
+                "mixer.hc_norm.weight",
+            )
         ):
             weight.normal_(-1 if offset_norms else 0, 1.3)
 
@@ -232,7 +258,8 @@ def convert(folder, output, name):
     writer.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     writer.set_vocab = writer._set_vocab_gpt2
     kind = gguf.LlamaFileType.MOSTLY_F16 if name in FLOAT16 else gguf.LlamaFileType.MOSTLY_BF16
-    write(converter(folder, kind, output, model_name=name, fuse_gate_up_exps=name in FUSED_GGUF))
+    options = {"hparams": CONFIGS[name] | {"architectures": [architecture]}} if name in OLD_SPELLING else {}
+    write(converter(folder, kind, output, model_name=name, fuse_gate_up_exps=name in FUSED_GGUF, **options))
 
 
 def write(converting):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from canter.graph.ops import attention, convolve, embed, linear, normalize, repeat, sigmoid, tanh, wanted
+from canter.graph.ops import attention, convolve, embed, exp, linear, normalize, repeat, sigmoid, tanh, wanted
 from canter.graph.sparse import sparse
 from canter.graph.tensor import Tensor, Vector
 from canter.models.config import Config, Layer
@@ -41,6 +41,13 @@ def _times(x: Tensor, factor: float) -> Tensor:
 def short_convolution(x: Tensor, weights: Scope, name: str, taps: int) -> Tensor:
     mixed = convolve(x, weights.shaped(f"{name}.weight", x.width, taps))
     return mixed + bias if (bias := weights.get(f"{name}.bias")) else mixed
+
+
+def log_decays(weights: Scope, heads: int) -> Tensor:
+    """Of each recurrent head, for a step of 1. Safetensors hold the logarithm of its negative."""
+    if weights.get("ssm_a"):
+        return vector(weights, "ssm_a", heads)
+    return exp(vector(weights, "ssm_a_log.weight", heads)) * -1.0
 
 
 def rms_norm(x: Tensor, weights: Scope, name: str, config: Config) -> Tensor:

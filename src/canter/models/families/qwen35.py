@@ -7,7 +7,7 @@ from typing import cast
 
 from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import ModelError
-from canter.graph.ops import delta_rule, exp, normalize, sigmoid, silu, softplus
+from canter.graph.ops import delta_rule, normalize, sigmoid, silu, softplus
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
 from canter.models.config import MOST_HEAD_SIZE, Config, Layer, all_but_every, read_taps, with_experts, with_recurrent
@@ -21,11 +21,11 @@ from canter.models.layers import (
     embed_tokens,
     head_norm,
     language_head,
+    log_decays,
     project,
     rms_norm,
     self_attention,
     short_convolution,
-    vector,
 )
 from canter.models.model import Model
 from canter.models.rearranging import (
@@ -140,17 +140,10 @@ def gated_delta_net(x: Tensor, weights: Scope, net: DeltaNet, config: Config) ->
     step = softplus(project(x, weights, "ssm_alpha", net.value_heads) + weights["ssm_dt.bias"])
     rate = sigmoid(project(x, weights, "ssm_beta", net.value_heads))
     queries, keys = queries * (1 / net.key_size), keys * (1 / sqrt(net.key_size))
-    mixed = delta_rule(queries, keys, values, step * decay(weights, net), rate, net.key_head_of_each())
+    mixed = delta_rule(queries, keys, values, step * log_decays(weights, net.value_heads), rate, net.key_head_of_each())
     gate = silu(project(x, weights, "attn_gate", net.value_width))
     normed = head_norm(mixed, weights, "ssm_norm", config, net.value_size)
     return project(normed * gate, weights, "ssm_out", x.width)
-
-
-def decay(weights: Scope, net: DeltaNet) -> Tensor:
-    """Each head's log decay for a step of 1. Safetensors hold the logarithm of its negative."""
-    if weights.get("ssm_a"):
-        return vector(weights, "ssm_a", net.value_heads)
-    return exp(vector(weights, "ssm_a_log.weight", net.value_heads)) * -1.0
 
 
 def hub_config(checkpoint: HubCheckpoint) -> Qwen35Config:

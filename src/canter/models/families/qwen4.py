@@ -24,6 +24,7 @@ from canter.models.layers import (
     embed_tokens,
     head_norm,
     language_head,
+    log_decays,
     project,
     self_attention,
     short_convolution,
@@ -142,7 +143,7 @@ def gated_delta_net(x: Tensor, weights: Scope, net: qwen35.DeltaNet, config: Qwe
     step = softplus(project(x, weights, "ssm_alpha", net.value_heads) + weights["ssm_dt.bias"])
     rate = sigmoid(project(x, weights, "ssm_beta", net.value_heads))
     queries, keys = queries * (1 / net.key_size), keys * (1 / sqrt(net.key_size))
-    mixed = delta_rule(queries, keys, values, step * qwen35.decay(weights, net), rate, net.key_head_of_each())
+    mixed = delta_rule(queries, keys, values, step * log_decays(weights, net.value_heads), rate, net.key_head_of_each())
     gate = (sigmoid if config.sigmoid_gate else silu)(project(x, weights, "attn_gate", net.value_width))
     normed = head_norm(mixed, weights, "ssm_norm", config, net.value_size)
     return project(normed * gate, weights, "ssm_out", x.width)

@@ -32,6 +32,8 @@ _FAMILIES = (
     _Family("deepseek", ("<｜User｜>", "<｜Assistant｜>", "<think>")),
     _Family("glm", ("[gMASK]", "<|observation|>", "<arg_key>")),
     _Family("moonlight", ("<|im_user|>", "<|im_middle|>")),
+    _Family("granite4", ("<|start_of_role|>", "<tool_call>")),
+    _Family("nemotron3", ("<|im_start|>", "<think>"), "nemotron_h"),
     _Family("mistral-v11", ("[INST]", "[SYSTEM_PROMPT]", "[ARGS]")),
     _Family("mistral-v7", ("[INST]", "[SYSTEM_PROMPT]")),
     _Family("mistral-v3", ("[INST]", "[TOOL_CALLS]")),

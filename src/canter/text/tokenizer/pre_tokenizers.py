@@ -56,7 +56,7 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen": PreTokenizer((_gpt4(_DIGIT),), nfc=True),
     "stablelm2 hunyuan megrez": PreTokenizer((_gpt4(_DIGIT),)),
     "qwen35": PreTokenizer((_gpt4(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
-    "gpt-2 phi-2 exaone4 mellum": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 exaone4 mellum granite-docling": PreTokenizer((_GPT2,)),
     "olmo mpt": PreTokenizer((_GPT2,), nfc=True),
     "smollm starcoder refact codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),

@@ -66,6 +66,25 @@ class CallFormat(ABC):
         return source
 
 
+class WrittenIntoContent(CallFormat):
+    """For a template that lists the tools, but cannot be trusted to show earlier calls."""
+
+    def __init__(self) -> None:
+        # Only a template can make a control token, so earlier calls carry stand-ins that no user could guess.
+        self.stand_ins = [secrets.token_hex(16) for _ in self.markers]
+
+    @abstractmethod
+    def write(self, calls: Sequence[Message]) -> str:
+        """A block of these names and arguments, with `stand_ins` in place of `markers`."""
+
+    def conversation(self, messages: Sequence[Message], tools: Sequence[Message]) -> Conversation:
+        return [write_calls(message, self.write) for message in messages], tools
+
+    def template(self, source: str) -> str:
+        swaps = (f"replace({old!r}, {new!r})" for old, new in zip(self.stand_ins, self.markers, strict=True))
+        return "{% filter " + " | ".join(swaps) + " %}" + source.removesuffix("\n") + "{% endfilter %}"
+
+
 class Calls:
     """Takes what a format reads, and sends each call on: whole once it proves well formed, or piecemeal if `eager`."""
 

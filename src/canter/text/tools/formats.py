@@ -3,6 +3,7 @@
 from canter.text.tools.calls import CallFormat
 from canter.text.tools.gemma import Gemma
 from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
+from canter.text.tools.lists import GraniteList, NemotronList
 from canter.text.tools.pythonic import Lfm
 from canter.text.tools.tagged import GLM, QWEN_XML
 
@@ -16,6 +17,8 @@ _SIGNS: tuple[tuple[CallFormat, tuple[str, ...]], ...] = (
     (Llama(), ("<|start_header_id|>", "ipython", '"parameters"')),
     (Gemma(), ("<|tool_call>call:",)),
     (Lfm(), ("List of tools: ",)),
+    (NemotronList(), ("<TOOLCALL>", "</TOOLCALL>")),
+    (GraniteList(), ("<|start_of_role|>", "<|tool_call|>")),
     (Generic(), ()),
 )
 

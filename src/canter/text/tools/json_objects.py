@@ -92,9 +92,9 @@ class MistralList(CallFormat):
     """`[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]`: Mistral 7B and Nemo."""
 
     opener = "[TOOL_CALLS]"
-    heads = (f"{opener}[{_TO_NAME}", f"{opener} [{_TO_NAME}")
+    heads: tuple[str, ...] = (f"{opener}[{_TO_NAME}", f"{opener} [{_TO_NAME}")
     initials = ("[",)
-    markers = (opener,)
+    markers: tuple[str, ...] = (opener,)
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
         marked = yield from scanner.follows(self.opener)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,13 @@ from canter.text.rules import Rules, either, literal
 from canter.text.scanner import Reading, Scanner
 from canter.text.template.messages import Message
 from canter.text.tools.any_order import Member
-from canter.text.tools.calls import BlockGrammar, CallFormat, Calls, Conversation, read_list, skip_closer, write_calls
+from canter.text.tools.calls import (
+    BlockGrammar,
+    Calls,
+    WrittenIntoContent,
+    read_list,
+    skip_closer,
+)
 from canter.text.tools.function import NAME, Function
 from canter.text.tools.literals import as_json, read_literal
 from canter.text.tools.value_grammar import ValueGrammar
@@ -18,16 +23,12 @@ from canter.text.tools.value_grammar import ValueGrammar
 _KEY = re.compile(r"[^\s=,()]*")
 
 
-class Lfm(CallFormat):
+class Lfm(WrittenIntoContent):
     """`<|tool_call_start|>[f(x=1), g(y="z")]<|tool_call_end|>`: LFM2. A value is JSON or a Python literal."""
 
     opener, closer = markers = "<|tool_call_start|>", "<|tool_call_end|>"
     heads = (f"{opener}[",)
     initials = ("[",)
-
-    def __init__(self) -> None:
-        # Only a template can make a control token, so earlier calls carry stand-ins that no user could guess.
-        self._stand_ins = secrets.token_hex(16), secrets.token_hex(16)
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
         yield from scanner.follows(self.opener)
@@ -39,17 +40,9 @@ class Lfm(CallFormat):
         more = f'(", " {call})*' if parallel else ""
         return BlockGrammar(f'{call} {more} "]" {literal(self.closer)}')
 
-    def conversation(self, messages: Sequence[Message], tools: Sequence[Message]) -> Conversation:
-        """The template lists the tools, but not every version of it renders earlier calls."""
-        return [write_calls(message, self._write) for message in messages], tools
-
-    def template(self, source: str) -> str:
-        swaps = (f"replace({old!r}, {new!r})" for old, new in zip(self._stand_ins, self.markers, strict=True))
-        return "{% filter " + " | ".join(swaps) + " %}" + source.removesuffix("\n") + "{% endfilter %}"
-
-    def _write(self, calls: Sequence[Message]) -> str:
+    def write(self, calls: Sequence[Message]) -> str:
         listed = ", ".join(f"{call['name']}({_write_arguments(call['arguments'])})" for call in calls)
-        return f"[{listed}]".join(self._stand_ins)
+        return f"[{listed}]".join(self.stand_ins)
 
 
 def _write_arguments(arguments: object) -> str:
