@@ -51,7 +51,9 @@ class Model:
             shapes["output.weight"] = (self.vocabulary, self.width)
         for layer in range(self.layers):
             for name, shape in (self._norms() | self._mixer(layer) | self._mlp(layer)).items():
-                shapes[f"blk.{layer}.{name}" + ("" if name.endswith(("ssm_a", ".bias")) else ".weight")] = shape
+                shapes[f"blk.{layer}.{name}" + ("" if name.endswith(("ssm_a", "ssm_d", ".bias")) else ".weight")] = (
+                    shape
+                )
         if self.architecture == "llama":
             shapes["rope_freqs.weight"] = (self.head_size // 2,)
         if self.architecture == "gpt2":
@@ -223,6 +225,59 @@ class Lfm3(Model):
         return super()._attention() | {"attn_gate": (self.heads, self.width)}
 
 
+@dataclass(frozen=True)
+class MambaHybrid(Model):
+    """In `pattern`, M is Mamba2, * is attention and any other letter an MLP. Granite has an MLP in every layer."""
+
+    pattern: str = ""
+
+    def keys(self) -> dict[str, Any]:
+        kinds, keys = self.pattern[: self.layers], super().keys()
+        keys["attention.head_count_kv"] = [self.kv_heads * (kind == "*") for kind in kinds]
+        if self.architecture != "granitehybrid":
+            keys["feed_forward_length"] = [self.mlp_width * (kind not in "M*") for kind in kinds]
+        return keys | {"attention.layer_norm_epsilon": 1e-5, "rope.scaling.finetuned": False}
+
+    def _norms(self) -> Shapes:
+        return super()._norms() if self.architecture == "granitehybrid" else {"attn_norm": (self.width,)}
+
+    def _mixer(self, layer: int) -> Shapes:
+        if self.pattern[layer] == "*":
+            return {name: shape for name, shape in self._attention().items() if "norm" not in name}
+        if self.pattern[layer] != "M":
+            return {}
+        values, heads, groups = (self.more[f"ssm.{key}"] for key in ("inner_size", "time_step_rank", "group_count"))
+        together = values + 2 * groups * self.more["ssm.state_size"]
+        return {
+            "ssm_in": (values + together + heads, self.width),
+            "ssm_conv1d": (together, self.more["ssm.conv_kernel"]),
+            "ssm_conv1d.bias": (together,),
+            "ssm_dt.bias": (heads,),
+            "ssm_a": (heads, 1),
+            "ssm_d": (heads, 1),
+            "ssm_norm": (groups, values // groups),
+            "ssm_out": (self.width, values),
+        }
+
+    def _mlp(self, layer: int) -> Shapes:
+        shapes = super()._mlp(layer)
+        if shared := self.more.get("expert_shared_feed_forward_length"):
+            shapes |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), (shared, self.width))
+            shapes["ffn_down_shexp"] = (self.width, shared)
+        if self.architecture == "granitehybrid":
+            return shapes
+        if shared:
+            shapes["exp_probs_b.bias"] = (self.more["expert_count"],)
+        ungated = {name: shape for name, shape in shapes.items() if name == "ffn_gate_inp" or "gate" not in name}
+        return {} if self.pattern[layer] in "M*" else ungated
+
+
+def mamba(heads: int, head_size: int, groups: int) -> dict[str, Any]:
+    sizes = {"conv_kernel": 4, "state_size": 128, "group_count": groups}
+    sizes |= {"time_step_rank": heads, "inner_size": heads * head_size}
+    return {f"ssm.{key}": size for key, size in sizes.items()}
+
+
 def experts(count: int, chosen: int, width: int) -> dict[str, Any]:
     return {"expert_count": count, "expert_used_count": chosen, "expert_feed_forward_length": width}
 
@@ -278,6 +333,17 @@ MODELS = {
                              "attention.temperature_scale": 0.1}),
     "qwen3-next-80b-a3b": Qwen3Next("qwen3next", 48, 2048, 5120, 16, 2, 256, 151_936, False,
                                     delta_net(32) | experts(512, 10, 512) | {"expert_shared_feed_forward_length": 512}),
+    "granite-4.0-h-micro": MambaHybrid("granitehybrid", 40, 2048, 8192, 32, 8, 64, 100_352, True,
+                                       mamba(64, 64, 1), "MMMMM*MMMM" * 4),
+    "granite-4.0-h-tiny": MambaHybrid("granitehybrid", 40, 1536, 512, 12, 4, 128, 100_352, True,
+                                      mamba(48, 64, 1) | experts(64, 6, 512)
+                                      | {"expert_shared_feed_forward_length": 1024}, "MMMMM*MMMM" * 4),
+    "nemotron-3-nano-4b": MambaHybrid("nemotron_h", 42, 3136, 12_544, 40, 8, 128, 131_072, False,
+                                      mamba(96, 80, 8), "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-"),
+    "nemotron-3-nano-30b-a3b": MambaHybrid("nemotron_h_moe", 52, 2688, 1856, 32, 2, 128, 131_072, False,
+                                           mamba(64, 64, 8) | experts(128, 6, 1856)
+                                           | {"expert_shared_feed_forward_length": 3712, "expert_weights_norm": True},
+                                           "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME"),
     "phi-3-mini": Model("phi3", 32, 3072, 8192, 32, 32, 96, 32_064, False,
                         {"context_length": 4096, "attention.sliding_window": 2047}),
     "gpt2": Model("gpt2", 12, 768, 3072, 12, 12, 64, 50_257, True, {"context_length": 1024}),

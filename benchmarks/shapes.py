@@ -29,7 +29,16 @@ DISTINCT = 65_521  # blocks in a tile; a prime, so that rows differ
 MIXES = ("Q4_0", "Q4_K_M")  # as llama-quantize makes them; any other format is given to every matrix
 NARROW = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are not whole blocks of 256
 TYPES = {name: number for number, name in TYPE_NAMES.items()}  # the gguf package lacks the newest
-NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d", "shortconv.conv", "position_embd")
+NEVER_QUANTIZED = (
+    "ffn_gate_inp",
+    "ssm_conv1d",
+    "ssm_a",
+    "ssm_d",
+    "ssm_norm",
+    "ple_conv1d",
+    "shortconv.conv",
+    "position_embd",
+)
 
 
 @cache
