@@ -10,36 +10,31 @@ import pytest
 
 import canter
 from canter.engine import Draft
-from canter.lookahead import drafting
 from canter.lookahead.auto import Auto
+from canter.lookahead.head import DraftHead
 from canter.lookahead.jacobi import JacobiSettings
 from canter.lookahead.network import Network
 from canter.models import open_model, own_head, trace
 from canter.runtime import Plan
 from tests.decoding.test_lookahead import outputs, play, varied_jobs
-from tests.engine.driving import engine_of, graph_of, job, random_tokens, run
+from tests.engine.driving import draft_eagerly, engine_of, graph_of, job, random_tokens, run
 from tests.marks import slow_but
-from tests.tiny import CONTEXT, HERE, MODELS
+from tests.tiny import CONTEXT, HERE, MODELS, toy
 
 HEADS = HERE.with_name("tiny-heads")
 
 
 @pytest.fixture
 def eager(monkeypatch):
-    """A tiny model's step is no dearer than its draft's, so time must be left out for drafting to go on."""
-    monkeypatch.setattr(drafting, "FURTHER", 1e6)
-    monkeypatch.setattr(drafting, "FIRST_STEPS", 1e9)
-    monkeypatch.setattr(drafting, "MOST_STEPS", 1e9)
-    monkeypatch.setattr(drafting, "MOST_DEPTH", 4)
-    monkeypatch.setattr("canter.lookahead.pricing.Prices.growth", lambda self, rows: 1 + 0.06 / rows)
+    draft_eagerly(monkeypatch)
 
 
 def draft_of(graph, quantize=None, context=CONTEXT):
     return Draft(plan=Plan.of(graph, quantize), context=context, drafter=partial(Auto, JacobiSettings()))
 
 
-def with_head(name):
-    model = open_model(HEADS / name)
+def with_head(path):
+    model = open_model(path)
     head = own_head(model)
     return trace(model, CONTEXT, head), draft_of(head.trace(CONTEXT))
 
@@ -77,7 +72,59 @@ def test_a_draft_of_another_family_with_a_shorter_context_in_little_memory(eager
 
 @pytest.mark.parametrize("name", slow_but(["qwen35", "qwen35moe", "glm-flash"], "qwen35"))
 def test_a_head_leaves_the_output_alone(eager, name):
-    assert_same_outputs(*with_head(name))
+    assert_same_outputs(*with_head(HEADS / name))
+
+
+@pytest.mark.parametrize("file", ["", "model.gguf"])
+def test_a_trained_head_guesses_what_no_suffix_can(eager, file):
+    def tokens_per_step(**options):
+        with canter.load(toy.TOY / file, **options) as llm:
+            results = [llm.generate(prompt, max_tokens=60, temperature=0) for prompt in toy.prompts(3)]
+        assert [result.text for result in results] == [toy.continued(prompt, 60) for prompt in toy.prompts(3)]
+        return min(result.usage.tokens_per_step for result in results)
+
+    assert tokens_per_step(draft=None) < 1.2 and tokens_per_step() > 2.5
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_heads_beliefs_are_the_same_after_a_prefix_hit_and_after_preemption(eager, monkeypatch, prefix_cache):
+    predict, seen, repeats = DraftHead.predict, {}, []
+
+    def noting(self, paths):
+        beliefs = predict(self, paths)
+        for sequence, found in beliefs.items():
+            text = (*sequence.tokens, None, *paths[sequence])
+            repeats.append(text in seen)
+            assert seen.setdefault(text, found) == found
+        return beliefs
+
+    monkeypatch.setattr(DraftHead, "predict", noting)
+    graph, draft = with_head(toy.TOY)
+    prompts = [toy.token_ids(prompt) for prompt in toy.prompts(6, length=40)]
+    with engine_of(graph, lookahead=draft, prefix_cache=prefix_cache) as engine:
+        for prompt in prompts * 2:
+            [heard] = run(engine, job(prompt, 50))
+        assert heard.usage.cached_tokens == 32 * prefix_cache and sum(repeats) > 100
+        repeats.clear()
+
+        def preempt():
+            engine._scheduler.set_aside(interrupted.sequence)
+
+        for prompt in prompts:
+            interrupted = job(prompt, 50, each=lambda heard: len(heard.tokens) != 1 or engine.host.post(preempt))
+            assert run(engine, interrupted)[0].ending == "length"
+        assert sum(repeats) > 30
+
+
+def test_a_large_output_matrix_is_cut_for_text_of_common_tokens(eager, monkeypatch):
+    monkeypatch.setattr("canter.engine.drafts.LEAST_COMMON_TOKENS", 96)
+    monkeypatch.setattr("canter.engine.drafts._OUTPUT_SHARE", 100)
+    common, rare = (dict.fromkeys(banned, -np.inf) for banned in (range(96, 288), range(96)))
+    with engine_of("llama", lookahead=draft_of(graph_of("llama"))) as engine:
+        guesser = engine._stepper.drafter._drafting.network._guesser
+        for prompt, bias, width in ([5], common, 96), ([200], rare, 288):
+            [heard] = run(engine, job(prompt, 80, logit_bias=bias, temperature=1.0, repetition_penalty=1.1))
+            assert heard.usage.tokens_per_step > 1.5 and guesser.runner.outputs["logits"].width == width
 
 
 def test_a_draft_model_reuses_prefixes_within_a_salt(eager):

@@ -127,6 +127,7 @@ def play(drafter, prompt, model, seconds, tokens=600):
         drafter.timed(1, len(paths), seconds(len(paths)))
         rows.append(len(paths))
     assert len(answer.tokens) == answer.max_length
+    drafter.release(answer)
     return tokens / len(rows), rows
 
 

@@ -42,6 +42,13 @@ def engine_of(model, context=CONTEXT, *, quantize=None, lookahead="off", **setti
     return closing(open_engine(Plan.of(model, quantize), EngineSettings(context=context, **settings), drafter))
 
 
+def draft_eagerly(patch):
+    """A tiny model's step is no dearer than its draft's, so time must be left out for drafting to go on."""
+    for name, value in {"FURTHER": 1e6, "FIRST_STEPS": 1e9, "MOST_STEPS": 1e9, "MOST_DEPTH": 4}.items():
+        patch.setattr(f"canter.lookahead.drafting.{name}", value)
+    patch.setattr("canter.lookahead.pricing.Prices.growth", lambda self, rows: 1 + 0.06 / rows)
+
+
 def random_tokens(rng, count):
     return rng.integers(0, VOCABULARY, count).tolist()
 

@@ -5,13 +5,15 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import pytest
 
+import canter
 from canter.api.loading import lead_ranks
 from canter.cache import pool
 from canter.engine import EngineSettings
 from canter.parallel.leader import open_split_engine
-from tests.engine.driving import Scripted, engine_of, graph_of, job, random_tokens, run
-from tests.tiny import CONTEXT
+from tests.engine.driving import Scripted, draft_eagerly, engine_of, graph_of, job, random_tokens, run
+from tests.tiny import CONTEXT, toy
 
 
 def compare(ranks, name, quantize=None, threads="1"):
@@ -33,9 +35,30 @@ def compare(ranks, name, quantize=None, threads="1"):
     assert max(shares.weight_bytes) < alone.weight_bytes
 
 
+def compare_drafting(draft):
+    """With the toy model's own head, or with the toy itself as its draft."""
+    prompts, options = toy.prompts(3), {"max_tokens": 60, "temperature": 0.5, "seed": 1, "logprobs": 2}
+    with canter.load(toy.TOY, lookahead="off", threads=1) as alone:
+        expected = alone.generate_many(prompts, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        draft_eagerly(patch)
+        with canter.load(
+            toy.TOY, draft=toy.TOY if draft == "model" else "auto", tensor_parallel=True, threads=1
+        ) as llm:
+            actual = llm.generate_many(prompts, **options)
+    assert [(each.tokens, each.top_logprobs) for each in actual] == [
+        (each.tokens, each.top_logprobs) for each in expected
+    ]
+    assert min(each.usage.tokens_per_step for each in actual) > 2
+
+
 if __name__ == "__main__":
     ranks = lead_ranks()
     pool.SPARE_BYTES = 0  # so that the other ranks are told to give pages back, as they are with a large model
     for case in sys.argv[1:]:
-        compare(ranks, *case.split(":"))
+        name, *details = case.split(":")
+        if name == "draft":
+            compare_drafting(*details)
+        else:
+            compare(ranks, name, *details)
         print(case, flush=True)

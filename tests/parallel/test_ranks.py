@@ -78,7 +78,7 @@ def alone(prompt, **options):
 
 @needs_mpi
 def test_two_ranks_give_one_process_s_bits():
-    assert_same_bits(["llama", "qwen3moe:q4_0", "recurrentgemma::2"], ranks=2)
+    assert_same_bits(["llama", "qwen3moe:q4_0", "recurrentgemma::2", "draft:head", "draft:model"], ranks=2)
 
 
 @needs_mpi

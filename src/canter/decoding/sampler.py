@@ -4,7 +4,6 @@ import struct
 from array import array
 from collections import abc
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,7 +85,7 @@ class Sampler:
         logprobs = device.reserve(batch.max_rows * 4 * padded(vocabulary), huge=False)
         self._buffers, self._choices = (choices, alternatives, logprobs), choices.bytes.data
         self._alternatives = alternatives.bytes.view(_RANKED).reshape(batch.max_rows, MAX_LOGPROBS)
-        self._kept: WeakKeyDictionary[Sequence, _Kept] = WeakKeyDictionary()
+        self._kept: dict[Sequence, _Kept] = {}
 
         rows, size = self.rules.arguments, {"vocabulary": vocabulary}
         settings = [*rows, self.rules.samplings, batch.wanted, batch.rows]
@@ -123,6 +122,9 @@ class Sampler:
 
     def alternatives(self, row: int, count: int) -> Alternatives:
         return Alternatives(self._alternatives[row, :count].astype(Alternatives.DTYPE).tobytes())
+
+    def release(self, sequence: Sequence) -> None:
+        self._kept.pop(sequence, None)
 
     def _keep(self, sequence: Sequence) -> _Kept:
         job = sequence.job

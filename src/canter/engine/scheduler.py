@@ -55,6 +55,10 @@ class Scheduler:
         if not (group.running or group.waiting):
             del self.groups[group.name]
 
+    def close(self) -> None:
+        """It may be kept for its counts, but must keep nothing else alive."""
+        self._stopped = lambda sequence: None
+
     def set_aside(self, sequence: Sequence) -> None:
         """It resumes from whatever the cache then has of it."""
         group = self.group_of[sequence]

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from canter.cache import Cache
@@ -40,7 +41,7 @@ class Stepper:
         self, runner: Runner, sampler: Sampler, cache: Cache, drafter: Drafter | None, wake: Callable[[], None]
     ) -> None:
         self.runner, self.cache, self.drafter = runner, cache, drafter
-        self.scheduler = Scheduler(cache, runner.max_rows, drafter.release if drafter else lambda sequence: None)
+        self.scheduler = Scheduler(cache, runner.max_rows, partial(_release, sampler, drafter))
         self._sampler, self._masking = sampler, Masking(wake)
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -83,6 +84,7 @@ class Stepper:
 
     def close(self) -> None:
         self._masking.close()
+        self.scheduler.close()
 
     def _step(self) -> bool:
         scheduler = self.scheduler
@@ -229,6 +231,12 @@ class Stepper:
         if alternatives is None:
             return Token(choice.token, guessed)
         return Token(choice.token, guessed, choice.logprob, self._sampler.alternatives(row, alternatives))
+
+
+def _release(sampler: Sampler, drafter: Drafter | None, sequence: Sequence) -> None:
+    sampler.release(sequence)
+    if drafter:
+        drafter.release(sequence)
 
 
 def _progress_of(parts: list[_Part], paths: list[list[int]]) -> list[Progress]:

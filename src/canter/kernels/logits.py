@@ -79,7 +79,9 @@ def apply_penalties(
             window = sampling.repetition_window
             oldest = where(window < 0, 0, maximum(own.position + 1 - window, 0))
             for index in team_loop(oldest, rule.history_length):
-                yield pointer(rule.history, i32)[index], index >= rule.prompt_length
+                token = pointer(rule.history, i32)[index]
+                with when(token < vocabulary):  # a drafter may have only some of the logits
+                    yield token, index >= rule.prompt_length
             for index in team_loop(wanted[row] - (own.place - own.trunk_end), wanted[row] + 1):
                 with when((batch[index].end > wanted[row]) & (batch[index].position >= oldest)):
                     yield batch[index].token, index >= 0

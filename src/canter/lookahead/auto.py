@@ -3,7 +3,6 @@
 import heapq
 from collections import abc
 from itertools import count
-from weakref import WeakKeyDictionary
 
 from canter.decoding.sequence import Sequence
 from canter.graph.batch import Tree
@@ -32,7 +31,7 @@ class Auto(Drafter):
         self._drafting = Drafting(network, self._rates) if network else None
         self.follows = network is not None
         self._resting = False
-        self._sources: WeakKeyDictionary[Sequence, GuessSources] = WeakKeyDictionary()
+        self._sources: dict[Sequence, GuessSources] = {}
         self._tokens = self._time = 1.0  # recent steps' averages, each over what it would be with no guesses
 
     def propose(self, sequences: abc.Sequence[Sequence], rows: int, spare: int) -> list[Tree]:
@@ -98,6 +97,7 @@ class Auto(Drafter):
             self._drafting.passed(seconds)
 
     def release(self, sequence: Sequence) -> None:
+        self._sources.pop(sequence, None)
         if self._drafting:
             self._drafting.network.release(sequence)
 

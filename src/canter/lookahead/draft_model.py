@@ -27,7 +27,7 @@ class DraftModel(Network):
 
     def __init__(self, guesser: Guesser, cache: Cache) -> None:
         self._guesser, self._cache = guesser, cache
-        self._context, self._known = guesser.runner.context, guesser.runner.tokens
+        self._context, self._known = guesser.context, guesser.tokens
         self._drafts: dict[Sequence, _Draft] = {}
 
     def predict(self, paths: abc.Mapping[Sequence, Path]) -> dict[Sequence, Beliefs]:

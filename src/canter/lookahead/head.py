@@ -5,8 +5,10 @@ so whatever the cache does with a sequence, sharing its prefix or preempting it,
 head must therefore have read a page by the end of the step that fills it. The rest can wait until a guess is wanted.
 """
 
+from bisect import bisect_right
 from collections import abc
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +36,6 @@ class DraftHead(Network):
         self._guesser, self._features, self._cache = guesser, features, cache
         self._unread: dict[Sequence, _Unread] = {}
         self._hidden: dict[Sequence, NDArray[np.float32]] = {}  # the head's own output, at the end of each chain
-        self._max_rows = guesser.runner.inputs["hidden"].max_rows
 
     def predict(self, paths: abc.Mapping[Sequence, Path]) -> dict[Sequence, Beliefs]:
         asked = []
@@ -84,13 +85,11 @@ class DraftHead(Network):
     def _ask(self, asked: list[tuple[Question, NDArray[np.float32]]]) -> dict[Sequence, Beliefs]:
         """In as many runs as the rows need. One question has at most a step's rows and a page's."""
         beliefs: dict[Sequence, Beliefs] = {}
-        runner = self._guesser.runner
         while asked:
-            count = int(np.searchsorted(np.cumsum([len(rows) for _, rows in asked]), self._max_rows, side="right"))
-            run, asked = asked[:count], asked[count:]
-            runner.inputs["hidden"].write(np.concatenate([rows for _, rows in run]))
-            answered = self._guesser.ask([question for question, _ in run])
-            hidden = runner.outputs["hidden"][: len(answered)].copy()
+            count = bisect_right(list(accumulate(len(rows) for _, rows in asked)), self._guesser.max_rows)
+            (questions, rows), asked = zip(*asked[:count], strict=True), asked[count:]
+            answered = self._guesser.ask(questions, hidden=np.concatenate(rows))
+            hidden = self._guesser.runner.outputs["hidden"][: len(answered)].copy()
             self._hidden.update((sequence, hidden[row : row + 1]) for row, sequence in enumerate(answered))
             beliefs |= answered
         return beliefs

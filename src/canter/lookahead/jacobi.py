@@ -3,7 +3,6 @@
 from collections import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from canter.decoding.sequence import Sequence
 from canter.graph.batch import Tree
@@ -61,7 +60,7 @@ class Jacobi(Drafter):
 
     def __init__(self, settings: JacobiSettings) -> None:
         self._settings = settings
-        self._windows: WeakKeyDictionary[Sequence, Window] = WeakKeyDictionary()
+        self._windows: dict[Sequence, Window] = {}
 
     def propose(self, sequences: abc.Sequence[Sequence], rows: int, spare: int) -> list[Tree]:
         return [
@@ -71,6 +70,9 @@ class Jacobi(Drafter):
     def observe(self, sequence: Sequence, tree: Tree, choices: abc.Sequence[Choice], path: abc.Sequence[int]) -> None:
         if window := self._windows.get(sequence):
             window.advance(sequence.tokens[-len(path) - 2], dict(zip(paths_of(tree), choices, strict=True)))
+
+    def release(self, sequence: Sequence) -> None:
+        self._windows.pop(sequence, None)
 
     def _paths(self, sequence: Sequence) -> Iterator[Path]:
         if sequence not in self._windows:

@@ -25,6 +25,7 @@ from canter.runtime import Program, Runner
 
 MOST_BELIEFS = 3
 LEAST_BELIEF = 0.04
+RECENT, MOST_RARE = 32, 0.2  # so many last tokens, and the share of them that may be missing from a short vocabulary
 
 _RANKED = struct.Struct(record_format(Ranked))
 
@@ -64,44 +65,56 @@ class Question(NamedTuple):
 
 
 class Guesser:
-    """A runner whose tail turns logits into beliefs, by each sequence's own settings and noise."""
+    """A network's runners, whose tails turn logits into beliefs by each sequence's own settings and noise."""
 
-    def __init__(self, program: Program, *, ahead: int, vocabulary: int, ids: NDArray[np.int32] | None = None) -> None:
+    def __init__(
+        self, programs: abc.Sequence[Program], *, ahead: int, vocabulary: int, ids: NDArray[np.int32] | None = None
+    ) -> None:
         """A row predicts the token `ahead` positions after its own, among `vocabulary`, which is the model's.
 
-        `ids`, if the network has a vocabulary of its own, has the model's id for each logit.
+        A second program is the first with fewer logits. `ids` has the model's id for each logit, if those differ.
         """
-        device, batch, logits = program.device, program.batch, program.outputs["logits"]
-        self._rules, self._vocabulary, self._mapped = RuleTable(program), vocabulary, ids is not None
-        self._guesses = device.share(batch.max_rows * CONTENDERS * _RANKED.size)
-        table = 0
+        self.context, self.tokens, self.max_rows = programs[0].context, programs[0].tokens, programs[0].batch.max_rows
+        device, self._vocabulary, table = programs[0].device, vocabulary, 0
+        self._guesses = device.share(self.max_rows * CONTENDERS * _RANKED.size)
         if ids is not None:
             device.write(table := device.allocate(4 * len(ids)), ids.astype(np.int32).tobytes())
-        rows, size = self._rules.arguments, {"vocabulary": logits.width}
-        settings = [*rows, self._rules.samplings, batch.wanted, batch.rows]
-        weigh = weigh_guesses(**size, mapped=self._mapped, ahead=ahead)
-        tail = [Launch(weigh, [*settings, table, self._guesses.address])]
-        if not self._mapped:  # penalties and masks are by the model's ids
-            tail[:0] = (
-                Launch(processors.apply_penalties(**size), settings),
-                Launch(processors.apply_bitmask(**size), rows),
-            )
-        self.runner = Runner(program, tail)
+        self._runners = [self._runner_of(program, ahead, table) for program in programs]
+        self.runner = self._runners[0][0]  # that ran last
 
-    def ask(self, questions: abc.Sequence[Question]) -> dict[Sequence, Beliefs]:
+    def ask(self, questions: abc.Sequence[Question], **inputs: NDArray[np.float32]) -> dict[Sequence, Beliefs]:
         asked = [question for question in questions if question.segment.wanted]
-        self._rules.clear()
+        self.runner, rules = self._runners[-1]
+        if len(self._runners) > 1 and not all(self._is_common(each.history[-RECENT:]) for each in asked):
+            self.runner, rules = self._runners[0]
+        rules.clear()
         for sequence, _, history, first in asked:
             rule = Rule(seed=sequence.job.signed_seed, prompt_length=sequence.prompt_length)
             if sequence.job.sampling.penalizes:
-                rule = self._rules.with_history(rule, history)
-            self._rules.add(rule, sequence.job.sampling, sequence.cursor.mask if first and sequence.cursor else None)
+                rule = rules.with_history(rule, history)
+            rules.add(rule, sequence.job.sampling, sequence.cursor.mask if first and sequence.cursor else None)
+        for name, rows in inputs.items():
+            self.runner.inputs[name].write(rows)
         self.runner.run([question.segment for question in questions])
         size, guesses = CONTENDERS * _RANKED.size, self._guesses.bytes.data
-        return {
-            question.sequence: self._beliefs(guesses[row * size : (row + 1) * size])
-            for row, question in enumerate(asked)
-        }
+        return {each.sequence: self._beliefs(guesses[row * size : (row + 1) * size]) for row, each in enumerate(asked)}
+
+    def _runner_of(self, program: Program, ahead: int, ids: int) -> tuple[Runner, RuleTable]:
+        rules, size = RuleTable(program), {"vocabulary": program.outputs["logits"].width}
+        settings = [*rules.arguments, rules.samplings, program.batch.wanted, program.batch.rows]
+        tail = []
+        if not ids:  # penalties and masks are by the model's ids
+            tail.append(Launch(processors.apply_penalties(**size), settings))
+            tail.append(Launch(processors.apply_bitmask(**size), rules.arguments))
+        tail.append(
+            Launch(weigh_guesses(**size, mapped=ids != 0, ahead=ahead), [*settings, ids, self._guesses.address])
+        )
+        return Runner(program, tail), rules
+
+    def _is_common(self, tokens: "array[int]") -> bool:
+        """Whether the runner with fewer logits has nearly all of these. In another language, it may have few."""
+        common = self._runners[-1][0].outputs["logits"].width
+        return len([token for token in tokens if token >= common]) <= MOST_RARE * len(tokens)
 
     def _beliefs(self, contenders: memoryview) -> Beliefs:
         """A network that is damaged gives chances that are not numbers, and so no beliefs."""

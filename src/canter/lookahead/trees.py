@@ -9,6 +9,9 @@ Path = tuple[int, ...]  # the guesses from the trunk down to a node
 
 def tree_of(paths: Iterable[Path]) -> Tree:
     """Each path must come after its parent. Earlier ones take the earlier branches, whose keys need no moving."""
+    paths = list(paths)
+    if not paths or (len(paths[-1]) == len(paths) and len(set(paths)) == len(paths)):  # nothing, or a chain
+        return Tree(list(paths[-1]) if paths else [], list(range(-1, len(paths) - 1)))
     ranks: dict[Path, tuple[int, ...]] = {(): ()}
     for path in paths:
         ranks.setdefault(path, (*ranks[path[:-1]], len(ranks)))

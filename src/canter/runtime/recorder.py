@@ -53,12 +53,20 @@ class Recorder:
         self._ticks = np.zeros((device.threads, len(launches), 2), np.int64)
         self._run = device.bind(launches, self._ticks.ctypes.data)
         self.steps: list[_Step] = []
+        self._own_seconds = 0.0
 
     def run(self, batch: Sequence[Segment]) -> None:
+        """The steps' clock stands still while the recorder keeps its books, which no other step pays for."""
+        called = time.perf_counter()
         self._ticks[:] = 0
         start = time.perf_counter()
         self._run()
-        self.steps.append(_Step(start, time.perf_counter(), self._ticks.copy(), Size.of(batch)))
+        stop = time.perf_counter()
+        self._own_seconds += start - called
+        self.steps.append(
+            _Step(start - self._own_seconds, stop - self._own_seconds, self._ticks.copy(), Size.of(batch))
+        )
+        self._own_seconds += time.perf_counter() - stop
 
     def python_seconds(self) -> float:
         """Between the native calls."""
