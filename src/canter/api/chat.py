@@ -1,11 +1,14 @@
 """A chat's prompt, and the format of the answer that may follow it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from reprlib import repr as brief
+from typing import get_args
 
-from canter.api.protocol import Chat
+from canter.api.protocol import Chat, Effort
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, ToolUse
+from canter.text.channels import Channels
 from canter.text.reasoning import Reasoning
 from canter.text.template import ChatTemplate
 from canter.text.template.messages import checked_messages, json_copy, text_of
@@ -25,31 +28,38 @@ class ChatFormat:
         source = self._calls.template(template.source)
         tool_source = self._calls.template(template.tool_source)
         self._template = ChatTemplate(source, tokenizer, tool_source)
-        self.reasoning = Reasoning.of(template.source)
+        self.channels = Channels.of(template.source)
+        self.reasoning = None if self.channels else Reasoning.of(template.source)
         reasoning_tags = (self.reasoning.start, self.reasoning.end) if self.reasoning else ()
-        self.markers = (*self._calls.markers, *reasoning_tags)
+        self.markers = (*self._calls.markers, *reasoning_tags, *(self.channels.markers if self.channels else ()))
 
     def render(self, chat: Chat, limit: int) -> tuple[list[int], AnswerFormat]:
         tool_use = self._tool_use(chat)
         messages, tools = self._calls.conversation(checked_messages(chat.messages), json_copy(chat.tools))
-        continues = chat.continue_final_message
+        continues, variables = chat.continue_final_message, _variables(chat)
         prompt = self._template.render(
             messages,
             tools,
             add_generation_prompt=not continues,
             continue_final_message=continues,
             token_limit=limit,
-            **_variables(chat),
+            **(self.channels.with_effort(variables) if self.channels else variables),
         )
-        tokens, reasoning = list(prompt.tokens), self.reasoning
+        tokens, reasoning, channels = list(prompt.tokens), self.reasoning, self.channels
+        switched_off = chat.reasoning in (False, "none")
+        if channels:
+            channels = replace(channels, begun="text") if continues else channels.after(prompt.text)
+            if switched_off:
+                skip, channels = channels.past_reasoning(may_call=bool(tool_use and tool_use.functions))
+                tokens += self._tokenizer.encode(skip)
         if reasoning and continues:
             reasoning = reasoning.within(text_of(messages[-1]))
         elif reasoning:
             reasoning = reasoning.after(prompt.text)
-            if reasoning and reasoning.begun and chat.reasoning is False:  # the template has no switch
+            if reasoning and reasoning.begun and switched_off:  # the template has no switch
                 tokens += self._tokenizer.encode(f"\n{reasoning.end}\n\n")
                 reasoning = None
-        return tokens, AnswerFormat(reasoning=reasoning, tools=tool_use, opens_turn=not continues)
+        return tokens, AnswerFormat(reasoning=reasoning, tools=tool_use, opens_turn=not continues, channels=channels)
 
     def _tool_use(self, chat: Chat) -> ToolUse | None:
         functions = Function.all_of(chat.tools)
@@ -80,4 +90,12 @@ def _variables(chat: Chat) -> dict[str, object]:
         raise RequestError("chat_template_kwargs must map names to values", "chat_template_kwargs")
     if taken := sorted(given.keys() & _RESERVED):
         raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
-    return {**given} if chat.reasoning is None else {"enable_thinking": chat.reasoning, **given}
+    match chat.reasoning:
+        case None:
+            return {**given}
+        case bool() | "none":
+            return {"enable_thinking": chat.reasoning is True, **given}
+        case effort if effort in get_args(Effort):
+            return {"enable_thinking": True, "reasoning_effort": effort, **given}
+    levels = ", ".join(get_args(Effort))
+    raise RequestError(f"reasoning must be True, False or one of {levels}, not {brief(chat.reasoning)}", "reasoning")

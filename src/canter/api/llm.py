@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from canter.api.frontend import Frontend
 from canter.api.options import Options
 from canter.api.preprocessor import Preprocessor
-from canter.api.protocol import Chat, Chunk, Completion, Message, ModelInfo, PreparedRequest, Request, Tool
+from canter.api.protocol import Chat, Chunk, Completion, Effort, Message, ModelInfo, PreparedRequest, Request, Tool
 from canter.api.results import Result, merge
 from canter.api.running import running
 from canter.api.values import token_ids
@@ -29,7 +29,7 @@ class ChatOptions(Options, total=False):
 
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
-    reasoning: bool | None
+    reasoning: bool | Effort | None
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any]
 

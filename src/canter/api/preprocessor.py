@@ -37,11 +37,13 @@ class Preprocessor:
         self._chat_format = ChatFormat(template, tokenizer) if template else None
         self.spellings = Spellings(tokenizer, self._chat_format.markers if self._chat_format else ())
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)
+        if self._chat_format and self._chat_format.channels:  # some files take the end of a message for the turn's
+            self._end_tokens -= {tokenizer.token_id(self._chat_format.channels.end)}
         self._grammars = Grammars(self.spellings, limits.vocabulary, self._end_tokens)
 
     @property
     def reasons(self) -> bool:
-        return self._chat_format is not None and self._chat_format.reasoning is not None
+        return self._chat_format is not None and bool(self._chat_format.reasoning or self._chat_format.channels)
 
     def warm_up(self) -> None:
         """Build now what early requests would wait for. A fault is left for the requests that it concerns."""
@@ -84,7 +86,7 @@ class Preprocessor:
         start = None
         if answer_format.needs_grammar:
             start = self._grammars.compile(answer_format, *prepared.rule, prepared.job.salt)
-        if budget is not None and answer_format.reasoning:
+        if budget is not None and (answer_format.reasoning or answer_format.channels):
             start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
         return replace(prepared, constraint=start)
 

@@ -11,6 +11,7 @@ from canter.text.answer import AnswerFormat
 
 Message: TypeAlias = Mapping[str, Any]  # OpenAI's chat shape, with `reasoning_content`
 Tool: TypeAlias = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters", "strict"}}
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
@@ -29,7 +30,7 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: str | Mapping[str, Any] = "auto"  # "auto", "none", "required", or a named tool in OpenAI's shape
     parallel_tool_calls: bool = True
-    reasoning: bool | None = None  # None leaves it to the template
+    reasoning: bool | Effort | None = None  # None leaves it to the template
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 

@@ -4,11 +4,13 @@ import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from canter.text.channels import Channels, Header
 from canter.text.reasoning import Reasoning
 from canter.text.rules import Rules
-from canter.text.scanner import Markers, Reading, Scanner
+from canter.text.scanner import Markers, Reading, Scanner, Sink
 from canter.text.spellings import Spellings
 from canter.text.tools.calls import CallFormat, Delta
+from canter.text.tools.channel_grammar import ChannelGrammar
 from canter.text.tools.function import Function
 from canter.text.tools.grammar import AnswerGrammar
 from canter.text.tools.reader import CallReader
@@ -34,13 +36,19 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """What an answer may hold."""
+    """What an answer may hold. Its parts are told apart by tags within one message, or else by `channels`."""
 
     stops: tuple[str, ...] = ()
     reasoning: Reasoning | None = None
     tools: ToolUse | None = None
     constrained: bool = False  # the caller's schema, regex or grammar holds its text
     opens_turn: bool = False  # it does not continue the prompt's text
+    channels: Channels | None = None
+
+    @property
+    def is_text(self) -> bool:
+        """Whether all of it is text, with no markup."""
+        return not (self.reasoning or self.tools or self.channels)
 
     @property
     def needs_grammar(self) -> bool:
@@ -48,8 +56,14 @@ class AnswerFormat:
 
     def grammar(self, text: str) -> str:
         """The whole answer in Lark. `text` refers to the caller's grammar, if there is one."""
-        rules = Rules()
-        if tools := self.tools:
+        rules, tools = Rules(), self.tools
+        if self.channels:
+            messages = ChannelGrammar(rules, self.channels, text if self.constrained else None)
+            if not tools or not tools.functions:
+                return rules.source(messages.write())
+            calls = messages.calls(tools.format, list(tools.functions.values()), tools.parallel)
+            return rules.source(messages.write(calls, required=tools.required))
+        if tools:
             answer = AnswerGrammar(rules, tools.format, self.reasoning, text if self.constrained else None)
             functions = list(tools.functions.values())
             return rules.source(answer.write(functions, required=tools.required, parallel=tools.parallel))
@@ -72,7 +86,8 @@ class AnswerParser:
         self._reasoning = _Output(trim=True)
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
-        self._reader = self._read() if answer_format.reasoning or answer_format.tools else None
+        channels = answer_format.channels
+        self._reader = None if answer_format.is_text else self._read_messages(channels) if channels else self._read()
 
     def add(self, token: int) -> bool:
         """Take the next token, and say whether the answer goes on."""
@@ -118,6 +133,22 @@ class AnswerParser:
         else:
             yield from scanner.until(_NO_MARKERS, self._say)
 
+    def _read_messages(self, channels: Channels) -> Reading[None]:
+        scanner, calls = self._scanner, self._call_reader()
+        text, reasoning = _Paragraphs(self._say), _Paragraphs(self._reasoning.add)
+        header: Header | None = yield from channels.read_first(scanner)
+        while header:
+            sink = reasoning if header.reasons and not (calls and header.tool) else text
+            if self._answer_format.constrained and sink is text and not header.tool:
+                yield from scanner.until(_NO_MARKERS, self._say)  # within a JSON string, say, a break is only text
+                return
+            sink.begin()
+            if calls and (yield from calls.read_message(header, sink.add)):
+                yield from scanner.spaces()
+            elif header.tool and (yield from scanner.peek()):
+                sink.add(header.text)
+            header = yield from channels.read_body(scanner, sink.add)
+
     def _call_reader(self) -> CallReader | None:
         tools = self._answer_format.tools
         if tools is None or not tools.functions:
@@ -141,6 +172,23 @@ class AnswerParser:
             self._text.drop_spaces()
             self._deltas.append(delta)
             self.called = True
+
+
+class _Paragraphs:
+    """Puts a blank line between messages of one kind."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._said = False
+        self._gap = ""
+
+    def begin(self) -> None:
+        self._gap = "\n\n" if self._said else ""
+
+    def add(self, text: str) -> None:
+        if text:
+            self._sink(self._gap + text)
+            self._said, self._gap = True, ""
 
 
 class _Output:

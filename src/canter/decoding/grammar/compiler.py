@@ -65,7 +65,7 @@ class Grammars:
             value = sources.plain(field, value)
             # First by itself, so that its faults are blamed on it, and so that one which nothing matches is found.
             alone = self._cached(None, field, value, salt)
-            if answer_format.reasoning is None and answer_format.tools is None:
+            if answer_format.is_text:
                 return alone
         return self._cached(answer_format, field, value, salt)
 
@@ -85,7 +85,7 @@ class Grammars:
         try:
             compiled = self._compiled(answer_format, field, value)
         except RequestError as error:
-            faults = self._faults(tools, lenient, error)
+            faults = self._faults(AnswerFormat(channels=answer_format.channels), tools, lenient, error)
             if not faults:
                 raise
             loosened = {name: _outlined(tools.functions[name]) for name in faults}
@@ -98,12 +98,14 @@ class Grammars:
                 _warn(f"{function.name}: {'; '.join(rule.removesuffix(',') for rule in rules)}")
         return compiled
 
-    def _faults(self, tools: ToolUse, suspects: list[Function], error: RequestError) -> dict[str, str]:
+    def _faults(
+        self, bare: AnswerFormat, tools: ToolUse, suspects: list[Function], error: RequestError
+    ) -> dict[str, str]:
         """The cause for each tool that fails by itself, or else the same cause for all."""
         faults = {}
         for function in () if isinstance(error.__cause__, OverLimit) else suspects:
             try:
-                self._compiled(AnswerFormat(tools=replace(tools, functions={function.name: function})), None, None)
+                self._compiled(replace(bare, tools=replace(tools, functions={function.name: function})), None, None)
             except RequestError as own:
                 if isinstance(own.__cause__, OverLimit):
                     return {function.name: str(own) for function in suspects}

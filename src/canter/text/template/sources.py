@@ -27,6 +27,8 @@ class _Family(NamedTuple):
 
 # The first that matches serves, so a family comes before any whose tokens it also has.
 _FAMILIES = (
+    _Family("gpt-oss", ("<|channel|>", "<|message|>", "<|return|>")),
+    _Family("muse-glimmer", ("<|message|>", "<|eom|>", "<|eot|>")),
     _Family("gemma", ("<start_of_turn>", "<end_of_turn>")),
     _Family("gemma4", ("<|turn>", "<turn|>")),
     _Family("deepseek", ("<｜User｜>", "<｜Assistant｜>", "<think>")),

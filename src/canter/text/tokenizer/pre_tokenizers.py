@@ -81,6 +81,9 @@ _BY_ARCHITECTURE = {
     "olmo": "olmo",
     "mistral3": "tekken",
     "gpt2": "gpt-2",
+    "gptoss": "gpt-4o",
+    "gpt-oss": "gpt-4o",
+    "muse-glimmer": "llama4",
 }
 _BY_TOKEN = {  # for the architectures that many families share
     "<|begin_of_text|>": "llama3",

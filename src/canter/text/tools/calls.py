@@ -54,6 +54,10 @@ class CallFormat(ABC):
     def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
         """One block, which holds one call unless `parallel`."""
 
+    def aliases(self, functions: Mapping[str, Function]) -> Mapping[str, Function]:
+        """The tools, by every name that a model may call them."""
+        return functions
+
     def prepare(self, functions: Iterable[Function]) -> None:  # noqa: B027
         """Do now whatever work reading their calls needs, since that runs on the engine's thread."""
 
@@ -95,6 +99,7 @@ class Calls:
     ) -> None:
         self.functions = functions
         self.count = 0
+        self.recipient: str | None = None  # of the message that is being read, if it has a header
         self._scanner = scanner
         self._send = send
         self._eager = eager
@@ -110,7 +115,7 @@ class Calls:
     def name(self, name: object) -> Function:
         if self._name or not isinstance(name, str) or name not in self.functions:
             raise Malformed
-        self._name = name
+        self._name = self.functions[name].name
         return self.functions[name]
 
     def write(self, arguments: str) -> None:

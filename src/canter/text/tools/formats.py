@@ -1,5 +1,7 @@
 """Which call format a chat template teaches."""
 
+from canter.text.channels import HARMONY, MUSE
+from canter.text.tools.addressed import Atem, Harmony
 from canter.text.tools.calls import CallFormat
 from canter.text.tools.gemma import Gemma
 from canter.text.tools.json_objects import Generic, Hermes, Llama, MistralArgs, MistralList
@@ -9,6 +11,8 @@ from canter.text.tools.tagged import GLM, QWEN_XML
 
 # The first format whose signs are all in the template's source
 _SIGNS: tuple[tuple[CallFormat, tuple[str, ...]], ...] = (
+    (Harmony(), (HARMONY.reasoning, HARMONY.end)),
+    (Atem(), (MUSE.reasoning, MUSE.end)),
     (MistralArgs(), ("[TOOL_CALLS]", "[ARGS]")),
     (MistralList(), ("[TOOL_CALLS]",)),
     (QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),

@@ -120,7 +120,7 @@ class MistralArgs(CallFormat):
         if (yield from scanner.follows("[CALL_ID]")):
             yield from scanner.word(NAME)
         yield from scanner.follows("[ARGS]")
-        yield from _read_arguments(scanner, calls)
+        yield from read_arguments(scanner, calls)
         calls.finish()
 
     def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
@@ -152,7 +152,7 @@ def _read_object(scanner: Scanner, calls: Calls, marked: bool) -> Reading[None]:
         yield from scanner.expect(":")
         if key in ("arguments", "parameters"):
             has_arguments = True
-            yield from _read_arguments(scanner, calls)
+            yield from read_arguments(scanner, calls)
         else:
             value = parse_literal((yield from read_literal(scanner)))
             if key == "name":
@@ -169,7 +169,7 @@ def _read_object(scanner: Scanner, calls: Calls, marked: bool) -> Reading[None]:
         calls.begin()
 
 
-def _read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
+def read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
     if (yield from scanner.follows("null")):
         return
     if (yield from scanner.comes("{")):

@@ -6,6 +6,7 @@ for it, its arguments are sent as they come. Such a grammar holds every call tha
 
 from collections.abc import Callable, Mapping, Sequence
 
+from canter.text.channels import Header
 from canter.text.scanner import Malformed, Markers, Reading, Scanner, Sink
 from canter.text.tools.calls import CallFormat, Calls, Delta
 from canter.text.tools.function import NAME, Function
@@ -24,7 +25,8 @@ class CallReader:
     ) -> None:
         self._scanner = scanner
         self._format = format
-        self._functions = functions
+        self._functions = format.aliases(functions)
+        self._calls = Calls(self._functions, scanner, send, eager=enforced)
         self._send = send
         self._enforced = enforced
 
@@ -50,10 +52,9 @@ class CallReader:
             sink(scanner.rest())
 
     def read_answer(self, sink: Sink, *, constrained: bool) -> Reading[None]:
-        scanner, format = self._scanner, self._format
+        scanner, format, calls = self._scanner, self._format, self._calls
         if format.needs_opener and not self._enforced:
             yield from self._read_unmarked()
-        calls = Calls(self._functions, scanner, self._send, eager=self._enforced)
         starts = format.openers if format.needs_opener else (*format.openers, *format.initials)
         # In constrained text an opener is only text: inside a JSON string, say.
         openers = Markers() if constrained else Markers(*format.openers)
@@ -79,20 +80,43 @@ class CallReader:
                 sink("" if self._cut_in_call else unfinished_opener)
                 return
 
+    def read_message(self, header: Header, sink: Sink) -> Reading[bool]:
+        """Read the calls that a message's body starts with, and say whether its header was taken for theirs."""
+        scanner, format, calls = self._scanner, self._format, self._calls
+        if header.tool not in self._functions:
+            if not self._enforced and not header.reasons and not calls.count:
+                return (yield from self._read_unmarked())
+            return False
+        calls.recipient, shown = header.tool, header.text
+        while shown or (yield from scanner.comes(*format.initials)):
+            calls.begin()
+            try:
+                yield from format.read(scanner, calls)
+            except Malformed:
+                text = calls.abandon()
+                if self._cut_in_call:
+                    scanner.rest()
+                else:
+                    sink(shown + text)
+                break
+            shown = ""
+        return True
+
     @property
     def _cut_in_call(self) -> bool:
         """Whether what looks like the start of a call can only be one that was cut off, and so is not text."""
         return self._enforced and self._scanner.cut
 
-    def _read_unmarked(self) -> Reading[None]:
+    def _read_unmarked(self) -> Reading[bool]:
         """Calls without their opener count only as the whole answer: beside text, they may be examples."""
         start = self._scanner.mark()
-        if (yield from self._scanner.comes(*self._format.initials)):
+        if self._format.initials and (yield from self._scanner.comes(*self._format.initials)):
             deltas = yield from self._read_run()
             if deltas and (yield from self._model_stops()):
                 self._send_all(deltas)
-            else:
-                self._scanner.rewind(start)
+                return True
+            self._scanner.rewind(start)
+        return False
 
     def _read_run(self) -> Reading[list[Delta]]:
         """Read blocks that follow one another, and return their calls unsent, or none if one is malformed."""

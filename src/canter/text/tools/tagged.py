@@ -16,7 +16,7 @@ from canter.text.tools.function import NAME, Function
 from canter.text.tools.json_objects import read_objects
 from canter.text.tools.literals import as_json, copy_literal
 from canter.text.tools.schemas import Branch, Schemas, has_type, value_schema
-from canter.text.tools.tagged_grammar import KEY, TaggedGrammar, Tags
+from canter.text.tools.tagged_grammar import TaggedGrammar, Tags
 
 _TELLING = re.compile(r"\s*</\w")  # enough of a closing tag to tell it from any other
 # A list, an object, or a word or number just as JSON or Python would write it
@@ -101,7 +101,7 @@ class Tagged(CallFormat):
         opened = yield from scanner.follows(tags.key_start)
         if opened or tags.value_start:
             yield from scanner.spaces()
-            key = (yield from scanner.word(KEY)).strip()
+            key = (yield from scanner.word(tags.key)).strip()
             if key and (yield from scanner.accept(tags.key_end)):
                 return key
             after = yield from scanner.peek()

@@ -14,8 +14,6 @@ from canter.text.tools.function import Function
 from canter.text.tools.schemas import Branch, value_schema
 from canter.text.tools.value_grammar import ValueGrammar
 
-KEY = re.compile(r"[^<>\n]*")
-
 _INTEGER = "/-?(0|[1-9][0-9]*)/"
 # The types that are spelled beside a string's text, since the lexer would not turn back from that to try them
 _SPELLINGS = {
@@ -38,6 +36,11 @@ class Tags:
     value_end: str
     closers: tuple[str, ...]
     padding: str  # between a value and each of its tags; a format with none may also do without lines between tags
+
+    @property
+    def key(self) -> re.Pattern[str]:
+        """A key stops at any tag, and at the quote that closes it in some."""
+        return re.compile(rf"[^<>\n{self.key_end[0]}]*")
 
 
 class TaggedGrammar:
@@ -73,7 +76,7 @@ class TaggedGrammar:
         values = ValueGrammar(self._rules, function, python=True)
         _check_types(values)
         member = partial(self._member, values)
-        arguments = values.one_by_one(KEY, member, first=self._to_key, none=self._to_end)
+        arguments = values.one_by_one(self._tags.key, member, first=self._to_key, none=self._to_end)
         return f"{literal(function.name)} {literal(self._tags.name_end)} {arguments}"
 
     def _member(self, values: ValueGrammar, key: str, schema: Any) -> Member:
