@@ -278,6 +278,29 @@ def mamba(heads: int, head_size: int, groups: int) -> dict[str, Any]:
     return {f"ssm.{key}": size for key, size in sizes.items()}
 
 
+class GptOss(Model):
+    def _norms(self) -> Shapes:
+        return dict.fromkeys(("attn_norm", "post_attention_norm"), (self.width,))
+
+    def _attention(self) -> Shapes:
+        matrices = {name: shape for name, shape in super()._attention().items() if "norm" not in name}
+        return self._biased(matrices) | {"attn_sinks": (self.heads,)}
+
+    def _mlp(self, layer: int) -> Shapes:
+        return self._biased(super()._mlp(layer))
+
+    def _biased(self, matrices: Shapes) -> Shapes:
+        return matrices | {f"{name}.bias": shape[:-1] for name, shape in matrices.items()}
+
+
+class MuseGlimmer(Model):
+    def _norms(self) -> Shapes:
+        return super()._norms() | dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (self.width,))
+
+    def _attention(self) -> Shapes:
+        return super()._attention() | {"attn_gate": (self.heads * self.head_size, self.width)}
+
+
 def experts(count: int, chosen: int, width: int) -> dict[str, Any]:
     return {"expert_count": count, "expert_used_count": chosen, "expert_feed_forward_length": width}
 
@@ -346,6 +369,13 @@ MODELS = {
                                            "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME"),
     "phi-3-mini": Model("phi3", 32, 3072, 8192, 32, 32, 96, 32_064, False,
                         {"context_length": 4096, "attention.sliding_window": 2047}),
+    "gpt-oss-20b": GptOss("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201_088, False,
+                          experts(32, 4, 2880) | {"attention.sliding_window": 128, "rope.freq_base": 150_000.0,
+                                                  "rope.scaling.type": "yarn", "rope.scaling.factor": 32.0,
+                                                  "rope.scaling.original_context_length": 4096}),
+    "muse-glimmer-30b": MuseGlimmer("muse-glimmer", 52, 6656, 19_968, 32, 2, 128, 202_048, False,
+                                    {"attention.sliding_window": 2048, "logit_scale": 26**-0.5,
+                                     "final_logit_softcapping": 20.0}),
     "gpt2": Model("gpt2", 12, 768, 3072, 12, 12, 64, 50_257, True, {"context_length": 1024}),
     "moonlight-16b-a3b": Model("deepseek2", 27, 2048, 11_264, 16, 1, 576, 163_840, False,
                                experts(64, 6, 1408) | latent(0, 192, 128, 2, 2.446)),

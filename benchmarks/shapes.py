@@ -26,7 +26,7 @@ from canter.quant.decode import decode
 
 SPREAD = 0.02  # the weights' standard deviation, about that of trained ones
 DISTINCT = 65_521  # blocks in a tile; a prime, so that rows differ
-MIXES = ("Q4_0", "Q4_K_M")  # as llama-quantize makes them; any other format is given to every matrix
+MIXES = ("Q4_0", "Q4_K_M", "MXFP4_MOE")  # as llama-quantize makes them; any other format is given to every matrix
 NARROW = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are not whole blocks of 256
 TYPES = {name: number for number, name in TYPE_NAMES.items()}  # the gguf package lacks the newest
 NEVER_QUANTIZED = (
@@ -71,10 +71,12 @@ def random_blocks(format: str, spread: float = SPREAD) -> np.ndarray:
 def choose_format(mix: str, model: Model, name: str, shape: tuple[int, ...]) -> str:
     """The main rules of llama-quantize, without its exceptions for single architectures."""
     *block, kind = name.removesuffix(".weight").split(".", 2)
-    if len(shape) == 1 or kind in NEVER_QUANTIZED:
+    if len(shape) == 1 or name.endswith(".bias") or kind in NEVER_QUANTIZED:
         return "F32"
     if mix not in MIXES:
         return mix
+    if mix == "MXFP4_MOE":
+        return "MXFP4" if len(shape) == 3 else "Q8_0"
     format = mix.removesuffix("_M")
     if kind == ("token_embd" if model.tied else "output"):
         format = "Q6_K"

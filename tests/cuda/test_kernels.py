@@ -87,6 +87,13 @@ class Parts:
         hidden = ops.expert_linear(x, routes, self.weight(5, 35, 12))
         return ops.mix_experts(ops.expert_linear(hidden, routes, self.weight(5, 13, 35)), routes)
 
+    def clamped_experts_with_biases(self):
+        x, scores = self.inputs(12, 5)
+        routes = ops.route(scores, 3, softmax=True, normalized=True)
+        return ops.at_least(
+            ops.at_most(ops.expert_linear(x, routes, self.weight(5, 35, 12), self.weight(5, 35)), 1), -1
+        )
+
     def recurrences(self):
         x, gate = self.inputs(45, 45)
         return ops.rg_lru(ops.convolve(x, self.weight(45, 4)), gate * 0.45 + -0.55)

@@ -105,6 +105,17 @@ def test_a_mixture_of_experts(rng):
     check(output, 2 * (9 + 35 + 20) * EPSILON * abs(meaning(hidden)).reshape(LENGTH, 3, 35).sum(-1).max())
 
 
+def test_each_chosen_expert_adds_its_own_bias(rng):
+    x, scores = inputs(rng, 9, 5)
+    routes = ops.route(scores, 3, softmax=True, normalized=True)
+    check(ops.expert_linear(x, routes, weight(rng, 5, 35, 9), weight(rng, 5, 35)), 2 * 10 * EPSILON * 10)
+
+
+def test_limits_are_exact(rng):
+    [x] = inputs(rng, 21)
+    check(ops.at_least(ops.at_most(x, 0.5), -0.25), 0)
+
+
 def attention_tolerance(scale, head_size):
     """Keys and values are rounded to float16, beside which float32's roundings are nothing.
 

@@ -120,6 +120,16 @@ CONFIGS = {
                             logits_soft_cap=12.0),
     "qwen3moe": shape("qwen3_moe", 2, 32, 96, 4, 2, head_dim=16, num_experts=6, num_experts_per_tok=3,
                       moe_intermediate_size=32, norm_topk_prob=True, rope_theta=1e6),
+    "gpt-oss": shape("gpt_oss", 2, 32, 64, 4, 2, head_dim=16, sliding_window=10, num_local_experts=5,
+                     num_experts_per_tok=3, rope_theta=100.0,
+                     rope_scaling={"rope_type": "yarn", "factor": 8.0, "truncate": False, ORIGINAL: 64}),
+    "muse-glimmer": {"model_type": "muse_glimmer", "out_hidden_size": 32, "projector_hidden_size": 8,
+                     "vision_config": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1,
+                                       "num_attention_heads": 1, "patch_size": 2, "pos_emb_height": 2,
+                                       "pos_emb_width": 2},
+                     "text_config": shape("muse_glimmer_text", 3, 32, 32, 2, 1, head_dim=24, sliding_window=12,
+                                          rope_theta=500.0, rms_norm_eps=0.01, qk_scale_factor=1.7,
+                                          output_multiplier=0.8, final_logit_softcapping=9.0)},
     "olmoe": shape("olmoe", 2, 32, 64, 2, 2, num_experts=4, num_experts_per_tok=2),
     "qwen35": {"model_type": "qwen3_5", "tie_word_embeddings": True, "vision_config": QWEN_VISION,
                "text_config": shape("qwen3_5_text", 4, 32, 32, 2, 1, linear_num_value_heads=4,
@@ -206,6 +216,8 @@ def randomize(model):
             weight.normal_(1, 0.3).mul_(len(weight) ** 0.5)
         elif "gemma4" in model.config.model_type and name.endswith(("q_norm.weight", "k_norm.weight")):
             weight.normal_(0.6, 0.2)  # nothing else scales its scores
+        elif model.config.model_type == "gpt_oss" and name.endswith(("gate_up_proj", "down_proj")):
+            weight.normal_(0, 0.8 if "gate" in name else 0.015)  # so that some activations are clamped
         elif name.endswith("A_log"):
             weight.normal_(-2, 1)
         elif weight.ndim == 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
-from canter.checkpoint import generation
+from canter.checkpoint import generation, mxfp4
 from canter.checkpoint.files import read_json
 from canter.checkpoint.generation import GenerationConfig
 from canter.checkpoint.gguf_file import GgufFile, read_weights
@@ -51,6 +51,8 @@ class HubCheckpoint:
 
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
         """The tensors whose names are `wanted`. The others may be of any format."""
+        if self.keys.section("quantization_config").get("quant_method") == "mxfp4":
+            return mxfp4.read_folder(self.folder, wanted)
         return read_folder(self.folder, wanted)
 
     def integers(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
@@ -63,9 +65,9 @@ class HubCheckpoint:
 
 
 def _check_quantization(keys: Metadata) -> None:
-    """FP8 with one factor for each matrix is the only kind that runs."""
+    """MXFP4 runs, and so does FP8 with one factor for each matrix."""
     method = keys.text("quant_method", "unnamed")
-    if method == "fp8" and keys.values.get("weight_block_size", (128, 128)) is None:
+    if method == "mxfp4" or (method == "fp8" and keys.values.get("weight_block_size", (128, 128)) is None):
         return
     kind = "fp8 in blocks" if method == "fp8" else method
     raise UnsupportedError(

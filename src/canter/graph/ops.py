@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from canter.errors import ModelError
-from canter.graph.tensor import Elementwise, Function, Input, Op, Tensor, Wanted, expect
+from canter.graph.tensor import Constant, Elementwise, Function, Input, Op, Tensor, Wanted, expect
 from canter.quant import Weight
 
 
@@ -226,13 +226,18 @@ def route(
     return Tensor(Route(softmax, normalized, scales), (scores, priority or scores), 2 * count)
 
 
-def expert_linear(x: Tensor, routes: Tensor, weight: Weight) -> Tensor:
-    """`weight` is (experts, outputs, inputs). `x` is one input for all the chosen experts, or one for each."""
+def expert_linear(x: Tensor, routes: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+    """`weight` is (experts, outputs, inputs), and `bias` (experts, outputs).
+
+    `x` is one input for all the chosen experts, or one for each.
+    """
     experts, chosen = routes.inputs[0].width, routes.width // 2
     expect(weight, experts, weight.rows // experts, weight.columns)
     if x.width not in (weight.columns, chosen * weight.columns):
         raise ModelError(f"tensor {weight.name} has shape {weight.shape}, which does not fit an input of {x.width}")
-    return Tensor(Linear((weight,), blocks=experts), (x, routes), chosen * weight.shape[1])
+    if bias:
+        expect(bias, *weight.shape[:2])
+    return Tensor(Linear((weight,), bias, experts), (x, routes), chosen * weight.shape[1])
 
 
 def mix_experts(x: Tensor, routes: Tensor) -> Tensor:
@@ -389,6 +394,14 @@ def exp(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor) -> Tensor:
     return _apply("softplus", x)
+
+
+def at_most(x: Tensor, limit: float) -> Tensor:
+    return Tensor(Elementwise("at_most"), (x, Tensor(Constant(limit), (), x.width)), x.width)
+
+
+def at_least(x: Tensor, limit: float) -> Tensor:
+    return Tensor(Elementwise("at_least"), (x, Tensor(Constant(limit), (), x.width)), x.width)
 
 
 def _apply(function: Function, x: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ Array: TypeAlias = NDArray[np.float32]
 FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "add": np.add,
     "multiply": np.multiply,
+    "at_most": np.minimum,
+    "at_least": np.maximum,
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
     "sigmoid": lambda x: _sigmoid(x),
@@ -93,7 +95,7 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             runs, weights = inputs[0].reshape(len(tokens), -1, tensor.width), np.hsplit(inputs[1], 2)[1]
             return np.asarray((runs * weights[..., None]).sum(1))
         case Linear() as op if len(inputs) == 2:
-            return _experts(op.weights[0].values(), *inputs)
+            return _experts(op, *inputs)
         case Linear() as op:
             return _linear(op, *inputs)
         case Normalize() as op:
@@ -149,10 +151,11 @@ def _route(op: Route, count: int, scores: Array, priority: Array) -> Array:
     return np.hstack([chosen, weights * op.scales.values()[chosen] if op.scales else weights], dtype=np.float32)
 
 
-def _experts(experts: Array, x: Array, routes: Array) -> Array:
-    chosen = np.hsplit(routes, 2)[0].astype(int)
+def _experts(op: Linear, x: Array, routes: Array) -> Array:
+    experts, chosen = op.weights[0].values(), np.hsplit(routes, 2)[0].astype(int)
     runs = x.reshape(len(x), -1, experts.shape[2], 1)
-    return np.stack([(experts[numbers] @ run).ravel() for numbers, run in zip(chosen, runs, strict=True)])
+    products = np.stack([(experts[numbers] @ run).ravel() for numbers, run in zip(chosen, runs, strict=True)])
+    return products + op.bias.values()[chosen].reshape(len(x), -1) if op.bias else products
 
 
 def _softmax(x: Array) -> Array:

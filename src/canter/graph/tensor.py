@@ -6,7 +6,9 @@ from typing import Literal, TypeAlias
 from canter.errors import ModelError
 from canter.quant import Weight
 
-Function: TypeAlias = Literal["add", "multiply", "silu", "gelu", "sigmoid", "tanh", "exp", "softplus", "squared_relu"]
+Function: TypeAlias = Literal[
+    "add", "multiply", "at_most", "at_least", "silu", "gelu", "sigmoid", "tanh", "exp", "softplus", "squared_relu"
+]
 Operand: TypeAlias = "Tensor | Weight | float"
 
 

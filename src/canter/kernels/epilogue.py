@@ -13,6 +13,8 @@ from canter.kernels.activations import Activations
 FUNCTIONS: dict[Function, Callable[..., Value]] = {
     "add": Value.__add__,
     "multiply": Value.__mul__,
+    "at_most": lambda x, limit: minimum(limit, x),  # in this order, a NaN stays one
+    "at_least": lambda x, limit: maximum(limit, x),
     "silu": math.silu,
     "gelu": math.gelu,
     "sigmoid": math.sigmoid,
@@ -38,12 +40,21 @@ class Read:
 
 
 @dataclass(frozen=True)
+class ReadChosen:
+    """The vectors of the experts that a row has chosen, side by side. Only an experts' matmul may have this."""
+
+    buffer: int
+    width: int  # of each
+    routes: Read
+
+
+@dataclass(frozen=True)
 class Apply:
     function: Function
     operands: tuple["Expression", ...]
 
 
-Expression: TypeAlias = Produced | Read | Apply | float
+Expression: TypeAlias = Produced | Read | ReadChosen | Apply | float
 Producer: TypeAlias = Callable[[int, Value, int], Value]  # (result, column within the span, lanes)
 
 
@@ -95,6 +106,10 @@ class Epilogue:
                 case Read(buffer, stride, rows):
                     source = row if rows is None else buffers[rows].cast(i64)[row]
                     return (buffers[buffer] + source * stride).cast(f32).load(column + offset, lanes)
+                case ReadChosen(buffer, width, routes):
+                    choice = column // width
+                    expert = (buffers[routes.buffer] + row * routes.stride).cast(f32)[choice].to(i64)
+                    return buffers[buffer].cast(f32).load((expert - choice) * width + column + offset, lanes)
                 case Apply(function, operands):
                     return FUNCTIONS[function](*(evaluate(operand, offset) for operand in operands))
             return full(expression, f32, lanes)

@@ -47,6 +47,7 @@ class Config:
     layer_prefix: str = "blk.{}."  # of the names of a layer's tensors, with its number
     attention_scale: float | None = None  # None is one over the root of the head size
     attention_softcap: float | None = None
+    logit_scale: float = 1.0  # before any cap
     logit_softcap: float | None = None
 
     def prefixed_layers(self) -> Iterator[tuple[str, Layer]]:

@@ -72,6 +72,7 @@ def self_attention(
     gated: bool = False,
     query_scale: Tensor | None = None,
     chosen: Tensor | None = None,
+    sinks: Weight | None = None,
 ) -> Tensor:
     """Given the `chosen` blocks, it is sparse."""
     queries = project(x, weights, "attn_q", config.heads * config.head_size)
@@ -89,6 +90,7 @@ def self_attention(
         rope=layer.rotary,
         window=layer.window if layer.window and layer.window < config.context else None,
         softcap=config.attention_softcap,
+        sinks=sinks,
     )
     if chosen:
         mixed = sparse(mixed, chosen)
@@ -112,6 +114,8 @@ def gated_mlp(x: Tensor, weights: Scope, config: Config, activation: Callable[[T
 def language_head(hidden: Tensor, weights: Scope, config: Config) -> Outputs:
     """The last hidden state of every row, and the logits of the rows that want them."""
     logits = project(wanted(hidden), weights, "token_embd" if config.tied else "output", config.vocabulary)
+    if config.logit_scale != 1:
+        logits *= config.logit_scale
     if cap := config.logit_softcap:
         logits = tanh(logits * (1 / cap)) * cap
     return {"hidden": hidden, "logits": logits}

@@ -172,6 +172,9 @@ class _Sharder:
                 return Tensor(Vector(_elements(weight, own)), (), width)
             case Columns(start):
                 return self._run(inputs[0], tuple(range(start + run.start, start + run.stop) for run in runs))
+            case Elementwise() if isinstance(inputs[-1].op, Constant):  # it is the same in each expert's run
+                made = (self._run(used, runs) for used in inputs[:-1])
+                return Tensor(op, (*made, replace(inputs[-1], width=width)), width)
             case Elementwise() | Wanted() | Normalize() if {*map(_parts, inputs)} == {_parts(tensor)}:
                 return Tensor(op, tuple(self._run(used, runs) for used in inputs), width)
             case Convolution(taps):
@@ -179,7 +182,7 @@ class _Sharder:
             case GatedRecurrence():
                 return Tensor(GatedRecurrence(width), tuple(map(alike, inputs)), width)
             case Linear((weight,), bias, blocks) if _needs_all(tensor):
-                op = Linear((self._rows(weight, own, blocks),), bias and _elements(bias, own), blocks)
+                op = Linear((self._rows(weight, own, blocks),), bias and _columns(bias, own), blocks)
                 return Tensor(op, tuple(map(self.whole, inputs)), width)
             case Linear((weight,), None):
                 op = Linear((self._rows(weight, own),), blocks=width // op.outputs)
@@ -233,7 +236,9 @@ def _parts(tensor: Tensor) -> int:
     """How many experts have a run of columns in each of its rows; otherwise 1."""
     if isinstance(tensor.op, Linear) and len(tensor.inputs) == 2:
         return tensor.inputs[1].width // 2
-    return _parts(tensor.inputs[-1]) if isinstance(tensor.op, Elementwise) else 1
+    if not isinstance(tensor.op, Elementwise):
+        return 1
+    return _parts(tensor.inputs[0 if isinstance(tensor.inputs[-1].op, Constant) else -1])
 
 
 def _cover(tensor: Tensor, run: range) -> range:
@@ -267,6 +272,10 @@ def _gathered(share: Tensor, runs: Runs, widths: list[int], parts: int = 1) -> T
         return share
     given = tuple(width if runs.index(runs[rank]) == rank else 0 for rank, width in enumerate(widths))
     return Tensor(Gather(given, parts), (share,), parts * sum(given))
+
+
+def _columns(weight: Weight, run: range) -> Weight:
+    return Weight.of(weight.name, weight.values()[..., run.start : run.stop])
 
 
 def _elements(weight: Weight, run: range) -> Weight:

@@ -30,8 +30,9 @@ from canter.kernels import experts, matrices, ngrams, recurrent, rowwise, stream
 from canter.kernels.activations import Activations
 from canter.kernels.by_device import kernels_for
 from canter.kernels.cpu import streaming
-from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, Write
+from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, ReadChosen, Write
 from canter.kernels.panels import STRIP
+from canter.quant import Weight
 from canter.runtime.batch import Batch
 from canter.runtime.buffers import Buffers, Place
 from canter.runtime.fusion import Stage
@@ -177,11 +178,17 @@ class Program:
         def read(place: Place, rows: int | None = None) -> Read:
             return Read(number(place.address), place.stride, rows)
 
+        def bias(weight: Weight, routes: Tensor | None = None) -> Expression:
+            address = self._store.vector(weight.values())
+            if routes:
+                return ReadChosen(number(address), weight.columns, read(self._buffers.place(routes)))
+            return read(Place(address, 0))
+
         def express(tensor: Tensor) -> Expression:
             if tensor in stage.producers:
                 produced = Produced(stage.producers.index(tensor))
                 if isinstance(tensor.op, Linear) and tensor.op.bias:
-                    return Apply("add", (produced, read(Place(self._store.vector(tensor.op.bias.values()), 0))))
+                    return Apply("add", (produced, bias(tensor.op.bias, *tensor.inputs[1:])))
                 return produced
             match tensor.op if tensor in stage.inlined else None:
                 case Elementwise(function):
