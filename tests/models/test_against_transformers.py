@@ -71,7 +71,10 @@ def slightly_slower(layer):
 
 @pytest.mark.parametrize(
     ("name", "mistake"),
-    [(name, one_key_more) for name in ("mistral", "gemma2", "gemma3", "gpt-oss", "muse-glimmer", "phi3", "lfm3", "recurrentgemma")]
+    [
+        (name, one_key_more)
+        for name in ("mistral", "gemma2", "gemma3", "gpt-oss", "muse-glimmer", "phi3", "lfm3", "recurrentgemma")
+    ]
     + [(name, slightly_slower) for name in MODELS if not name.startswith(("gpt2", "granite4", "nemotron"))],
 )
 def test_the_references_are_sharp_enough_to_show_a_small_mistake(name, mistake):
