@@ -73,7 +73,7 @@ def test_an_embedding_that_is_also_a_matrix_is_the_stored_row(name):
     [("neon", "F16"), ("avx2", "IQ2_S"), ("avx512", "BF16")]
     + [
         pytest.param(*case, marks=pytest.mark.slow)
-        for case in (("neon", "Q4_1"), ("avx512", "Q8_0"), ("neon", "NVFP4"))
+        for case in (("neon", "Q4_1"), ("avx512", "Q8_0"), ("neon", "NVFP4"), ("neon", "IQ1_S"))
     ],
 )
 def test_the_portable_lowering_in_other_tiles_gives_the_same_bits(tiling, name):

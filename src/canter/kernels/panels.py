@@ -78,11 +78,14 @@ class PackedBlock:
         # Shorter groups leave even a small table no registers.
         if can_permute(self.lanes) and self.format.group == 32 and len(table) <= 256:
             return [permute(words.tolist(), index(self)) for words in table.T]
-        # Indices are read row by row, which is quicker than taking a vector of them apart.
         count = table.shape[1]
         entries = constants(table, UNSIGNED[4 * count])
-        rows = [replace(self, lane=self.lane + lane, lanes=1) for lane in range(self.lanes)]
-        words = concatenate([entries[index(row)] for row in rows]).view(u32)
+        if len(table) > 256 and self.lanes > 1:  # such an index is put together from pieces, best for all rows at once
+            fours = pin(index(self)).to(u16).view(i64)  # an extraction is slow, so each takes four
+            indices = [fours[lane // 4] >> lane % 4 * 16 & 0xFFFF for lane in range(self.lanes)]
+        else:  # a byte is read row by row, which is quicker than taking a vector of them apart
+            indices = [index(replace(self, lane=self.lane + lane, lanes=1)) for lane in range(self.lanes)]
+        words = concatenate([entries[each] for each in indices]).view(u32)
         return [words[first::count] for first in range(count)]
 
 
