@@ -116,7 +116,9 @@ class Parts:
     def attention_with_sinks_and_shared_keys(self):
         rope, parts = ops.Rope((1.0, 0.3, 0.01)), self.inputs(4 * 16, 32, 32)
         x = ops.attention(*parts, head_size=16, rope=rope, sinks=Weight.of("sinks", [-2, 0, 3, 6]), name="first")
-        return x + ops.shared_attention(x, "first", kv_heads=2, head_size=16, scale=2.0, rope=rope)
+        for ahead in (False, True):
+            x += ops.shared_attention(x, "first", kv_heads=2, head_size=16, scale=2.0, rope=rope, ahead=ahead)
+        return x
 
     def attention_to_latents(self):
         return ops.attention(*self.inputs(3 * 30, 30), 24, head_size=30, rope=ops.Rope((1.0, 0.3, 0.01)))

@@ -32,8 +32,10 @@ def lender(window=WINDOW):
     return ops.attention(*parts, head_size=SIZE, rope=ROPE, window=window, sinks=SINKS, name="lender")
 
 
-def borrower(queries, window=WINDOW, kv_heads=2):
-    return ops.shared_attention(queries, "lender", kv_heads=kv_heads, head_size=SIZE, scale=1, rope=ROPE, window=window)
+def borrower(queries, window=WINDOW, kv_heads=2, ahead=False):
+    return ops.shared_attention(
+        queries, "lender", kv_heads=kv_heads, head_size=SIZE, scale=1, rope=ROPE, window=window, ahead=ahead
+    )
 
 
 def test_a_sink_takes_its_share_of_the_softmax():
@@ -63,6 +65,14 @@ def test_shared_keys_give_the_same_bits_on_only_the_wanted_rows(window):
         tree = Tree([7, 8, *range(126, 131)], [-1, 0, -1, 2, 3, 4, 5])
         runner.run([Segment(0, range(50), Tree(), 2, second, []), Segment(120, range(120, 126), tree, 1, first, [])])
         assert_same_bits(runner.outputs["logits"][:10][[0, 1, 2, 5, 6, 7, 8, 9]], whole[[48, 49, *range(125, 131)]])
+
+
+@pytest.mark.parametrize("window", [None, WINDOW])
+def test_rows_that_are_ahead_see_only_earlier_keys_however_they_are_batched(window):
+    output = borrower(lender(window) * 2.0, window, ahead=True)
+    with loaded(output, LENGTH) as read:
+        np.testing.assert_allclose(read(LENGTH), reference.evaluate(output, range(LENGTH)), atol=ROUNDING)
+        assert_same_bits(read(1, 127, 1, 1, 70), read(LENGTH))
 
 
 def test_a_second_graph_keeps_its_keys_in_the_same_pages_and_reads_the_first_ones():

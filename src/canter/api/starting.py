@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from canter.api.drafts import check_vocabulary, find_draft, plan_draft
 from canter.engine import Draft, Engine, EngineSettings, open_engine
-from canter.errors import ResourceError
+from canter.errors import ResourceError, UnsupportedError
 from canter.graph.graph import Graph
 from canter.lookahead.auto import Auto
 from canter.lookahead.drafter import Drafter
@@ -38,7 +38,7 @@ def start_engine(
         check_vocabulary(network, model, tokenizer())
     try:
         return _start(name, model, network, options, ranks)
-    except ResourceError as error:
+    except (ResourceError, UnsupportedError) as error:
         if not (network and options["draft"] == "auto"):
             raise
         logger.warning("The model's draft head is left out: %s", error)

@@ -15,9 +15,10 @@ from canter.devices.ledger import Account
 from canter.engine.settings import EngineSettings, demand_of
 from canter.graph.batch import PAGE
 from canter.graph.graph import Graph
-from canter.graph.ops import Linear, linear
+from canter.graph.ops import Linear, SharedAttention, linear
 from canter.graph.state import StateLayout
 from canter.kernels.panels import STRIP
+from canter.lookahead.borrowing_head import BorrowingHead
 from canter.lookahead.draft_model import DraftModel
 from canter.lookahead.drafter import Drafter
 from canter.lookahead.head import DraftHead
@@ -64,6 +65,11 @@ class Draft:
                     return [replace(self.plan, formats=formats), short]
         return [self.plan]
 
+    @property
+    def borrows(self) -> bool:
+        """Whether it is a head that reads the model's keys."""
+        return self.is_head and any(isinstance(tensor.op, SharedAttention) for tensor in self.plan.graph.tensors)
+
     def joined(self, plan: Plan) -> Plan:
         """The model's plan, with what a head adds to its weights and to its pages."""
         if not self.is_head:
@@ -87,6 +93,10 @@ class Draft:
     def start(self, model: Runner, cache: Cache, store: WeightStore, account: Account | None) -> Drafter:
         """`cache` is the model's, and `account` is from `open_account`."""
         vocabulary = min(model.outputs["logits"].width, model.tokens)
+        if self.borrows:
+            programs = [Program(plan, store, model.state, model.context) for plan in self.plans]
+            guesser = Guesser(programs, ahead=1, vocabulary=vocabulary)
+            return self.drafter(BorrowingHead(guesser, model.outputs["features"], cache))
         if account is None:
             programs = [Program(plan, store, model.state, model.context, model.max_rows + PAGE) for plan in self.plans]
             guesser = Guesser(programs, ahead=2, vocabulary=vocabulary, ids=self.ids)

@@ -241,11 +241,11 @@ def _release(sampler: Sampler, drafter: Drafter | None, sequence: Sequence) -> N
 
 def _progress_of(parts: list[_Part], paths: list[list[int]]) -> list[Progress]:
     progress, first = [], 0
-    for (sequence, segment, *_), path in zip(parts, paths, strict=True):
+    for (sequence, segment, _, row, _), path in zip(parts, paths, strict=True):
         guesses = first + len(segment.trunk)
         if sequence.lease:
-            progress.append(
-                Progress(sequence, segment.start, [*range(first, guesses), *(guesses + node for node in path)])
-            )
+            rows = [*range(first, guesses), *(guesses + node for node in path)]
+            wanted = row + segment.wanted + rows[-1] - guesses if segment.wanted else None
+            progress.append(Progress(sequence, segment.start, rows, wanted))
         first = guesses + len(segment.tree.tokens)
     return progress

@@ -123,6 +123,8 @@ class Attention(Paged):
 class SharedAttention(Attention):
     """Queries alone, over the keys and values that the layer called `name` keeps."""
 
+    ahead: bool = False
+
     @property
     def state_size(self) -> int:
         return 0
@@ -312,14 +314,18 @@ def shared_attention(
     scale: float,
     rope: Rope | None = None,
     window: int | None = None,
+    ahead: bool = False,
 ) -> Tensor:
     """Attention over the keys and values of the layer called `name`, whose KV heads and window these must be.
 
     That layer is one that `queries` depend on, or is in a graph that shares this one's state and has already run.
+    Rows that are `ahead` of it do not see their own positions, unless that is the first. They may not be guesses.
     """
     _expect_multiple(queries.width, kv_heads * head_size, "the queries' width")
     _expect_rope_within(rope, head_size)
-    op = SharedAttention(queries.width // head_size, kv_heads, head_size, scale, rope, window, None, name=name)
+    op = SharedAttention(
+        queries.width // head_size, kv_heads, head_size, scale, rope, window, None, name=name, ahead=ahead
+    )
     return Tensor(op, (queries,), queries.width)
 
 

@@ -216,7 +216,8 @@ def _attention(op: Attention, queries: Array, keys_and_values: Array, seen: NDAr
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
     age = np.arange(length)[:, None] - np.arange(length)
-    scores = np.where((age >= 0) & (age < (op.window or length)) & seen, scores, -np.inf)
+    least = np.arange(length)[:, None] > 0 if isinstance(op, SharedAttention) and op.ahead else 0
+    scores = np.where((age >= least) & (age < (op.window or length)) & seen, scores, -np.inf)
     if op.sinks:
         scores = np.dstack([scores, op.sinks.values()[:, None].repeat(length, axis=1)])
     mixed: Array = _softmax(scores)[..., :length] @ (keys[..., -op.latent :] if op.latent else values[0])

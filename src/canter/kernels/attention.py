@@ -57,6 +57,15 @@ def wanted_rows(count: Ptr[i64], wanted: Ptr[i64], rows: Table[Row], result: Tab
 
 
 @kernel
+def rows_ahead(count: Ptr[i64], rows: Table[Row], result: Table[Row]) -> None:
+    """The same rows, seeing only the places before their own."""
+    for _ in parallel(1):
+        for index in loop(count[0]):
+            row = rows[index]
+            result[index] = row._replace(place=maximum(row.place - 1, 0))
+
+
+@kernel
 def plan_attention(
     count: Ptr[i64], rows: Table[Row], enough: Value, work_count: Ptr[i64], work: Table[Work],
     partials: Table[Partials], *, most: int, window: int | None, max_rows: int,

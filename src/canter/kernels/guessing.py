@@ -28,7 +28,8 @@ def weigh_guesses(
             logits[token] = -inf
         own = Table(guesses.start + row * (2 * CONTENDERS), Ranked)
         rank(logits, padded(vocabulary), own, full(CONTENDERS, i64))
-        noise, temperature = Noise(rule.seed, batch[wanted[row]].position + ahead), samplings[row].temperature.to(f32)
+        noise = Noise(rule.seed, batch[wanted[row]].position + rule.lag + ahead)
+        temperature = samplings[row].temperature.to(f32)
         with alone():
             largest, mass = Var(-inf), Var(0.0)
             for index in loop(CONTENDERS):

@@ -40,6 +40,7 @@ class Rule(NamedTuple):
     bias: int = 0  # the address of pairs of an i32 token and its f32 bias
     bias_count: int = 0
     logprobs: int = -1  # how many alternatives, or −1 for no logprobs
+    lag: int = 0  # for a drafter: how many positions its row is behind the token that it takes
 
 
 def padded(vocabulary: int) -> int:

@@ -15,6 +15,7 @@ class Progress(NamedTuple):
     sequence: Sequence
     start: int  # the first position
     rows: list[int]  # of the batch, one for each position from there on
+    wanted: int | None  # the last of those among the wanted rows, if it is one
 
 
 class Drafter(ABC):

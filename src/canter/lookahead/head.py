@@ -53,7 +53,7 @@ class DraftHead(Network):
 
     def follow(self, progress: abc.Sequence[Progress]) -> None:
         features, due = self._features[: max(each.rows[-1] for each in progress) + 1], []
-        for sequence, start, rows in progress:
+        for sequence, start, rows, _ in progress:
             if unread := self._unread.get(sequence):
                 unread.features = np.concatenate([unread.features, features[rows]])
             else:

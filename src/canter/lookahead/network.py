@@ -62,6 +62,7 @@ class Question(NamedTuple):
     segment: Segment
     history: "array[int]"  # for the penalties, in the network's own ids
     first: bool  # of a chain, so that the sequence's mask applies
+    lag: int = 0  # see `Rule`
 
 
 class Guesser:
@@ -88,8 +89,8 @@ class Guesser:
         if len(self._runners) > 1 and not all(self._is_common(each.history[-RECENT:]) for each in asked):
             self.runner, rules = self._runners[0]
         rules.clear()
-        for sequence, _, history, first in asked:
-            rule = Rule(seed=sequence.job.signed_seed, prompt_length=sequence.prompt_length)
+        for sequence, _, history, first, lag in asked:
+            rule = Rule(seed=sequence.job.signed_seed, prompt_length=sequence.prompt_length, lag=lag)
             if sequence.job.sampling.penalizes:
                 rule = rules.with_history(rule, history)
             rules.add(rule, sequence.job.sampling, sequence.cursor.mask if first and sequence.cursor else None)

@@ -44,6 +44,8 @@ def open_split_engine(
     draft = lookahead if isinstance(lookahead, Draft) else None
     if settings.device != "cpu":
         raise UnsupportedError("tensor parallelism runs on the CPU only")
+    if draft and draft.borrows:
+        raise UnsupportedError("with tensor parallelism, no rank has all the keys that this draft head reads")
     if not ranks.in_use.acquire(blocking=False):
         raise UnsupportedError("the ranks hold one model at a time: close the other one first")
     with ExitStack() as resources:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+from canter.compiler.kernel import Kernel
 from canter.devices.device import Launch, Memory
 from canter.graph.batch import Row
 from canter.graph.ops import Attention, Rope, SharedAttention
@@ -35,8 +36,9 @@ class AttentionLayers:
     def launches(
         self, tensor: Tensor, op: Attention, inputs: list[int], epilogue: Epilogue, buffers: list[int], narrow: bool
     ) -> Iterator[Launch]:
-        heads, step = self._state.heads(op), self._step(narrow)
-        paging, queries, results = self._paging(tensor, heads, step), self._queries(heads), self._results(heads)
+        keeper = self._state.layout.keeper(tensor)
+        heads, step = self._state.heads(op), self._step(narrow, ahead=isinstance(op, SharedAttention) and op.ahead)
+        paging, queries, results = self._paging(keeper, heads, step), self._queries(heads), self._results(heads)
         work_count, work, partials = self._plan(step, heads, op.window)
         half, angles = len(op.rope.frequencies) if op.rope else 0, self._angles(step, op.rope)
         if isinstance(op, SharedAttention):
@@ -59,7 +61,7 @@ class AttentionLayers:
 
     def _paging(self, tensor: Tensor, heads: Heads, step: _Step) -> list[int]:
         """The arguments by which a kernel finds a layer's keys."""
-        offset = self._state.layout.offsets[self._state.layout.keeper(tensor)]
+        offset = self._state.layout.offsets[tensor]
         return [*step, self._batch.tables, self._state.addresses[heads.table] + offset]
 
     def _queries(self, heads: Heads) -> int:
@@ -74,13 +76,17 @@ class AttentionLayers:
         """So many tiles give each worker several items."""
         return -(-8 * self._device.workers // heads.keys)
 
-    def _step(self, narrow: bool) -> _Step:
+    def _step(self, narrow: bool, *, ahead: bool = False) -> _Step:
         batch = self._batch
-        if not narrow:
-            return _Step(batch.count, batch.rows)
-        size, sources = 8 * len(Row._fields) * batch.max_rows, [batch.wanted_count, batch.wanted, batch.rows]
-        rows = self._buffer("wanted rows", size, lambda at: Launch(attention.wanted_rows(), [*sources, at]))
-        return _Step(batch.wanted_count, rows)
+
+        def made_by(kernel: Kernel, count: int, *sources: int) -> _Step:
+            size = 8 * len(Row._fields) * batch.max_rows
+            return _Step(count, self._buffer((kernel, count), size, lambda at: Launch(kernel, [count, *sources, at])))
+
+        step = _Step(batch.count, batch.rows)
+        if narrow:
+            step = made_by(attention.wanted_rows(), batch.wanted_count, batch.wanted, batch.rows)
+        return made_by(attention.rows_ahead(), *step) if ahead else step
 
     def _buffer(self, key: Hashable, size: int, fill: Callable[[int], Launch] | None = None) -> int:
         """Memory that all layers with the same key share, with the launch that fills it at the start of a step."""

@@ -1,7 +1,7 @@
 """Gemma 4: Gemma 3 with wider heads in its full layers, and norms on the values too.
 
 In the small models, the last layers read the keys of earlier ones, and each layer has an embedding of its own. In
-26B-A4B, experts run beside each MLP.
+26B-A4B, experts run beside each MLP. Its draft head, the assistant, is a few narrow layers that read the model's keys.
 """
 
 from collections.abc import Sequence
@@ -10,18 +10,21 @@ from math import sqrt
 
 import numpy as np
 
-from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
+from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import ModelError, UnsupportedError
-from canter.graph.ops import attention, embed, gelu, normalize, route, shared_attention
+from canter.graph.ops import attention, embed, gelu, join, normalize, route, shared_attention, supplied, wanted
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub, rotary
 from canter.models.config import MOST_HEAD_SIZE, Config, Experts, Layer, all_but_every
 from canter.models.experts import routed_mlp
 from canter.models.families import gemma2
-from canter.models.family import Family, Reader
+from canter.models.family import Family, HeadFamily, Reader
+from canter.models.gguf.rope import ROPE_TENSORS
 from canter.models.gguf.rope import read_rope as read_gguf_rope
+from canter.models.heads.head import Head
 from canter.models.hub.rope import read_rope as read_hub_rope
 from canter.models.layers import Outputs, embed_tokens, gated_mlp, head_norm, language_head, project, rms_norm
+from canter.models.model import Model
 from canter.models.rearranging import NamedWeights, rename, unfuse, unfused
 from canter.models.scope import Scope
 from canter.quant import Weight
@@ -49,6 +52,8 @@ NAMES = gemma2.NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
+    "pre_projection": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
     "layers.{}.per_layer_input_gate": "blk.{}.inp_gate",
     "layers.{}.per_layer_projection": "blk.{}.proj",
     "layers.{}.post_per_layer_input_norm": "blk.{}.post_norm",
@@ -66,6 +71,7 @@ NAMES = gemma2.NAMES | {
     "layers.{}.experts.{}.down_proj": "blk.{}.ffn_down_exps.{}",
 }
 TOWERS = [r"\b(vision_tower|audio_tower|vision_embedder|embed_vision|embed_audio)\."]
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
 SCALES = {  # other names for them: as `NAMES` makes them, and in Ollama's first files
     "ffn_gate_inp.scale.weight": "ffn_gate_inp.scale",
     "ffn_down_exps.scale.weight": "ffn_down_exps.scale",
@@ -90,6 +96,11 @@ class Gemma4Layer(Layer):
 class Gemma4Config(Config):
     layers: tuple[Gemma4Layer, ...]
     layer_input_width: int  # of each layer's own embedding; 0 if there are none
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssistantConfig(Gemma4Config):
+    target_width: int
 
 
 def forward(weights: Scope, config: Gemma4Config) -> Outputs:
@@ -131,8 +142,16 @@ def self_attention(x: Tensor, weights: Scope, layer: Gemma4Layer, config: Config
     window = layer.window if layer.window and layer.window < config.context else None
     queries = head_norm(project(x, weights, "attn_q", config.heads * size), weights, "attn_q_norm", config, size)
     if layer.borrows:
+        ahead = isinstance(config, AssistantConfig)
         mixed = shared_attention(
-            queries, layer.type, kv_heads=layer.kv_heads, head_size=size, scale=1.0, rope=rope, window=window
+            queries,
+            layer.type,
+            kv_heads=layer.kv_heads,
+            head_size=size,
+            scale=1.0,
+            rope=rope,
+            window=window,
+            ahead=ahead,
         )
     else:
         keys = project(x, weights, "attn_k", layer.kv_heads * size)
@@ -156,7 +175,9 @@ def feed_forward(x: Tensor, weights: Scope, layer: Gemma4Layer, config: Config) 
 
 
 def hub_config(checkpoint: HubCheckpoint) -> Gemma4Config:
-    return _with_lenders(read_hub_keys(hub_keys(checkpoint)), checkpoint.keys)
+    config = read_hub_keys(hub_keys(checkpoint))
+    _check_lenders(config.layers, config.layers, checkpoint.keys)
+    return config
 
 
 def hub_keys(checkpoint: HubCheckpoint) -> Metadata:
@@ -216,7 +237,9 @@ def hub_weights(checkpoint: HubCheckpoint, config: Gemma4Config) -> NamedWeights
 
 
 def gguf_config(checkpoint: GgufCheckpoint) -> Gemma4Config:
-    return _with_lenders(read_gguf_keys(checkpoint, gguf.model_keys(checkpoint)), checkpoint.keys)
+    config = read_gguf_keys(checkpoint, gguf.model_keys(checkpoint))
+    _check_lenders(config.layers, config.layers, checkpoint.keys)
+    return config
 
 
 def read_gguf_keys(checkpoint: GgufCheckpoint, keys: Metadata) -> Gemma4Config:
@@ -265,11 +288,10 @@ def gguf_weights(checkpoint: GgufCheckpoint, config: Gemma4Config) -> NamedWeigh
     return _arranged(gguf.read_tensors(checkpoint, config), config)
 
 
-def _with_lenders(config: Gemma4Config, keys: Metadata) -> Gemma4Config:
-    lent = {layer.type: (layer.kv_heads, layer.head_size) for layer in config.layers if not layer.borrows}
-    if any(layer.borrows and lent.get(layer.type) != (layer.kv_heads, layer.head_size) for layer in config.layers):
-        raise ModelError(f"{keys.origin} has a layer that shares keys, and none like it that keeps them")
-    return config
+def _check_lenders(layers: Sequence[Gemma4Layer], lenders: Sequence[Gemma4Layer], keys: Metadata) -> None:
+    lent = {layer.window: (layer.kv_heads, layer.head_size) for layer in lenders if not layer.borrows}
+    if any(layer.borrows and lent.get(layer.window) != (layer.kv_heads, layer.head_size) for layer in layers):
+        raise ModelError(f"{keys.origin} has a layer that shares keys, and the model has none like it that keeps them")
 
 
 def _arranged(weights: NamedWeights, config: Gemma4Config) -> NamedWeights:
@@ -283,9 +305,44 @@ def _arranged(weights: NamedWeights, config: Gemma4Config) -> NamedWeights:
     return unfused(weights, config)
 
 
+def assistant_forward(weights: Scope, config: AssistantConfig) -> Outputs:
+    """It scores every token. The small ones' centroids, which only narrow that search, are not used."""
+    width = config.target_width
+    token = embed(weights["token_embd.weight"], config.vocabulary, width) * sqrt(width)
+    x = project(join(token, supplied("hidden", width)), weights, "nextn.pre_projection", config.width)
+    x = decoder(x, weights, config)
+    return {**language_head(x, weights, config), "hidden": project(x, weights, "nextn.post_projection", width)}
+
+
+def read_assistant(checkpoint: Checkpoint, target: Model) -> Head | None:
+    if checkpoint.architecture not in ASSISTANTS:
+        return None
+    if isinstance(checkpoint, HubCheckpoint):
+        keys = hub_keys(checkpoint).updated({"hidden_size_per_layer_input": 0})
+        own = read_hub_keys(keys.updated({"num_kv_shared_layers": hub.layer_count(keys)}))
+        weights = hub.read_tensors(checkpoint, own, NAMES, [r"^masked_embedding\."])
+    else:
+        keys = gguf.model_keys(checkpoint).updated({"nextn_predict_layers": None})  # all its layers count as those
+        own = read_gguf_keys(checkpoint, keys.updated({"attention.shared_kv_layers": gguf.layer_count(keys)}))
+        weights = checkpoint.weights(lambda name: not name.startswith(("masked_embd", *ROPE_TENSORS)))
+    assert isinstance(target.config, Gemma4Config)
+    _check_lenders(own.layers, target.config.layers, checkpoint.keys)
+    rename(weights, "token_embd.weight", "output.weight")
+    own = replace(own, tied=False, logit_softcap=None, vocabulary=target.config.vocabulary)
+    return Head(
+        name=checkpoint.name,
+        config=AssistantConfig(**vars(own), target_width=target.config.width),
+        weights=weights | {"token_embd.weight": target.weights["token_embd.weight"]},
+        forward=assistant_forward,
+        features=lambda outputs: wanted(outputs["hidden"]),
+    )
+
+
+ASSISTANT = HeadFamily(claims=lambda checkpoint: checkpoint.architecture in ASSISTANTS, read=read_assistant)
 GEMMA4 = Family(
     architecture="gemma4",
     forward=forward,
     hub=Reader(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), hub_config, hub_weights),
     gguf=Reader(("gemma4",), gguf_config, gguf_weights),
+    head=ASSISTANT,
 )

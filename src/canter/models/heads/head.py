@@ -36,7 +36,8 @@ class Head:
         """The graph of "logits" and "hidden", both for the wanted rows alone.
 
         Row i takes the token of position i + 1. Its supplied "hidden" is the target's features of position i or, for a
-        later guess, what the head gave for the row before.
+        later guess, what the head gave for the row before. A head that reads the target's keys differs: a row is at
+        the position of the first token that the target has yet to read, and only wanted rows need features.
         """
         weights = Scope(self.weights)
         outputs = self.forward(weights, replace(self.config, context=context))
