@@ -73,7 +73,7 @@ def test_a_vocabulary_opens_as_text_but_not_as_a_model(tmp_path):
 
 
 # The converter reorders a delta net's heads, and exponentiates Mamba2's decays. Only logits can compare those.
-REWRITTEN = ("qwen35", "qwen4", "granite4", "nemotron")
+REWRITTEN = ("qwen35", "qwen3next", "qwen4", "granite4", "nemotron")
 
 
 @pytest.mark.parametrize("name", [name for name in GGUFS if not name.startswith(REWRITTEN)])

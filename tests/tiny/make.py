@@ -156,6 +156,10 @@ CONFIGS = {
                        n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, moe_latent_size=32,
                        n_shared_experts=1, moe_shared_expert_intermediate_size=64, routed_scaling_factor=2.5,
                        norm_topk_prob=True, n_group=1, **NEMOTRON),
+    "qwen3next": shape("qwen3_next", 2, 32, 32, 2, 1, head_dim=16, rope_theta=2.0, full_attention_interval=2,
+                       linear_num_key_heads=2, linear_key_head_dim=8, linear_num_value_heads=4,
+                       linear_value_head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32,
+                       shared_expert_intermediate_size=32),
     "moonlight": shape("deepseek_v3", 3, 32, 64, 2, 2, q_lora_rank=None, qk_nope_head_dim=32, v_head_dim=16,
                        n_routed_experts=5, num_experts_per_tok=2, n_shared_experts=2, first_k_dense_replace=1,
                        routed_scaling_factor=2.446, scoring_func="sigmoid", rope_theta=500.0, **LATENT),
@@ -173,7 +177,8 @@ FUSED_SAFETENSORS = ("qwen35moe",)  # the rest have a tensor for each expert
 FUSED_GGUF = ("qwen35moe",)  # the experts' gate and up are one tensor
 # transformers builds no layers for multi-token prediction. These stand for the ones in real checkpoints.
 QWEN_MTP = ("mtp.norm.weight", "mtp.layers.0.input_layernorm.weight")
-MTP = {"qwen35": QWEN_MTP, "qwen35moe": QWEN_MTP, "glm-flash": ("model.layers.2.enorm.weight",)}
+MTP = dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), QWEN_MTP)
+MTP |= {"glm-flash": ("model.layers.2.enorm.weight",)}
 
 
 def write_tokenizer(folder):
@@ -200,7 +205,7 @@ def write_json(path, value):
 def randomize(model):
     """No weight is trivial, and attention and logits are sharp, so that a wrong detail moves the answer."""
     torch.manual_seed(0)
-    offset_norms = any(family in model.config.model_type for family in ("gemma", "qwen3_5", "qwen4"))
+    offset_norms = any(family in model.config.model_type for family in ("gemma", "qwen3_5", "qwen3_next", "qwen4"))
     offset_norms &= "gemma4" not in model.config.model_type
     for name, bias in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):

@@ -1,8 +1,9 @@
 """LFM3: LFM2 with longer convolutions, some windows, a gate on each head, and norms on both sides of each block."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from canter.checkpoint import GgufCheckpoint, HubCheckpoint
+from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
 from canter.graph.ops import silu
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
@@ -24,7 +25,7 @@ DEFAULTS = {
 }
 ROPES = {
     hub.SLIDING: {"rope_theta": 1e4},
-    hub.FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+    hub.FULL: {"rope_theta": 1e6, "partial_rotary_factor": 0.5},
 }
 NAMES = lfm2.NAMES | {
     "embedding_norm": "output_norm",
@@ -66,7 +67,7 @@ def hub_config(checkpoint: HubCheckpoint) -> Lfm3Config:
     ]
     listed = keys.with_defaults({"layer_types": usual}).each("layer_types", count)
     types = [each.choice("layer_types", hub.FULL, hub.SLIDING, CONVOLUTION) for each in listed]
-    keys = keys.updated({"layer_types": None, "rope_scaling": hub.rope_parameters(keys) or ROPES})
+    keys = keys.updated({"layer_types": None, "rope_scaling": _ropes(keys)})
     layers = hub.attention_layers(keys, [each == hub.SLIDING for each in types])
     return Lfm3Config(
         **vars(hub.read_config(keys, with_recurrent(layers, [each == CONVOLUTION for each in types]))),
@@ -89,6 +90,14 @@ def gguf_config(checkpoint: GgufCheckpoint) -> Lfm3Config:
         gated=any(name.endswith(".attn_gate.weight") for name in checkpoint.shapes),
         sandwiched="blk.0.post_attention_norm.weight" in checkpoint.shapes,
     )
+
+
+def _ropes(keys: Metadata) -> dict[str, Any]:
+    """The published config calls its partial rope "default", but its pairs span the head, as in llama.cpp."""
+    stated = Metadata(hub.rope_parameters(keys) or ROPES, keys.origin)
+    ropes = {layer_type: stated.section(layer_type) for layer_type in stated.values}
+    plain = [layer_type for layer_type, rope in ropes.items() if rope.get("rope_type", "default") == "default"]
+    return ropes | {layer_type: ropes[layer_type] | {"rope_type": "proportional"} for layer_type in plain}
 
 
 LFM3 = Family(

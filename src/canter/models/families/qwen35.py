@@ -41,6 +41,7 @@ from canter.models.scope import Scope
 
 LENGTH_EPS = 1e-6  # added to a query's or key's squared length
 FULL_EVERY = 4
+DENSE = ("qwen3_5", "qwen3_5_text", "qwen35")  # the architectures that have no experts
 HUB_DEFAULTS = {
     "max_position_embeddings": 32_768,
     "head_dim": 256,
@@ -152,7 +153,7 @@ def hub_config(checkpoint: HubCheckpoint) -> Qwen35Config:
     keys.choice("output_gate_type", *hub.SILU)
     usual = all_but_every(keys.integer("full_attention_interval", FULL_EVERY), hub.layer_count(keys))
     layers = hub.hybrid_layers(keys, hub.layers_of_type(keys, "linear_attention", usual))
-    if "moe" in checkpoint.architecture:
+    if checkpoint.architecture not in DENSE:
         shared_width = keys.integer("shared_expert_intermediate_size")
         layers = with_experts(layers, replace(hub.read_experts(keys), shared_width=shared_width))
     net = DeltaNet(
@@ -167,7 +168,10 @@ def hub_config(checkpoint: HubCheckpoint) -> Qwen35Config:
 
 
 def hub_weights(checkpoint: HubCheckpoint, config: Qwen35Config) -> NamedWeights:
-    weights = hub.read_tensors(checkpoint, config, NAMES, skipped=[r"\bvisual\.", r"\bmtp\."])
+    return from_hub(hub.read_tensors(checkpoint, config, NAMES, skipped=[r"\bvisual\.", r"\bmtp\."]), config)
+
+
+def from_hub(weights: NamedWeights, config: Qwen35Config) -> NamedWeights:
     already_whole = {name: weight for name, weight in weights.items() if name.endswith("ssm_norm.weight")}
     return _unfused(with_whole_norms(weights) | already_whole, config)
 
@@ -176,7 +180,7 @@ def gguf_config(checkpoint: GgufCheckpoint) -> Qwen35Config:
     # The sections of its rope turn by an image's axes, and for text they all take the same position.
     keys = gguf.model_keys(checkpoint, GGUF_DEFAULTS).updated({"rope.dimension_sections": None})
     layers = with_recurrent(gguf.attention_layers(checkpoint, keys), _gguf_recurrent_layers(keys))
-    if "moe" in checkpoint.architecture:
+    if checkpoint.architecture not in DENSE:
         shared_width = keys.integer("expert_shared_feed_forward_length")
         layers = with_experts(layers, replace(gguf.read_experts(checkpoint, keys), shared_width=shared_width))
     value_heads = keys.integer("ssm.time_step_rank")
@@ -193,7 +197,10 @@ def gguf_config(checkpoint: GgufCheckpoint) -> Qwen35Config:
 
 
 def gguf_weights(checkpoint: GgufCheckpoint, config: Qwen35Config) -> NamedWeights:
-    weights = gguf.read_tensors(checkpoint, config)
+    return from_gguf(gguf.read_tensors(checkpoint, config), config)
+
+
+def from_gguf(weights: NamedWeights, config: Qwen35Config) -> NamedWeights:
     for prefix, _ in config.prefixed_layers():
         rename(weights, f"{prefix}ssm_dt", f"{prefix}ssm_dt.bias")  # from Ollama's name
     return _unfused(weights, config)

@@ -76,7 +76,7 @@ _BY_ARCHITECTURE = {
     "qwen35": "qwen35",
     "qwen": "qwen2",
     "smollm3": "smaug-bpe",
-    "lfm2": "lfm2",
+    "lfm": "lfm2",
     "glm4": "glm4",
     "olmo": "olmo",
     "mistral3": "tekken",
