@@ -7,7 +7,7 @@ import psutil
 from common import parser, print_setting, print_table
 from servers import canter_serve, events, serving
 
-HEADS = ["Replicas", "Streams", "Tokens/s", "Front's CPU, µs", "Loopback bytes", "Loopback packets"]
+HEADS = ["Replicas", "Streams", "Tokens/s", "Frontend's CPU, µs", "Loopback bytes", "Loopback packets"]
 
 
 def counters(front):
