@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from reprlib import repr as brief
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from canter.api.chat import ChatFormat
 from canter.api.options import CONSTRAINTS, Options
@@ -12,8 +13,6 @@ from canter.api.protocol import Chat, Completion, PreparedRequest, Request
 from canter.api.sampling import logit_bias_from, salt_from, sampling_from, seed_from
 from canter.api.values import Integer, checked, token_ids
 from canter.checkpoint import GenerationConfig
-from canter.decoding.budget import ReasoningBudget
-from canter.decoding.grammar.compiler import Grammars
 from canter.decoding.job import Job
 from canter.decoding.limits import Limits
 from canter.errors import CanterError, ContextLengthError, RequestError
@@ -21,6 +20,9 @@ from canter.text.answer import AnswerFormat
 from canter.text.spellings import Spellings
 from canter.text.template import ChatTemplate
 from canter.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from canter.decoding.grammar.compiler import Grammars
 
 _SAMPLES = Integer("Samples of one prompt.", 1, 128)
 
@@ -39,7 +41,13 @@ class Preprocessor:
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)
         if self._chat_format and self._chat_format.channels:  # some files take the end of a message for the turn's
             self._end_tokens -= {tokenizer.token_id(self._chat_format.channels.end)}
-        self._grammars = Grammars(self.spellings, limits.vocabulary, self._end_tokens)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        """Imported on first use, since most launches need no grammar."""
+        from canter.decoding.grammar.compiler import Grammars
+
+        return Grammars(self.spellings, self._limits.vocabulary, self._end_tokens)
 
     @property
     def reasons(self) -> bool:
@@ -87,6 +95,9 @@ class Preprocessor:
         if answer_format.needs_grammar:
             start = self._grammars.compile(answer_format, *prepared.rule, prepared.job.salt)
         if budget is not None and (answer_format.reasoning or answer_format.channels):
+        if budget is not None and answer_format.reasoning:
+            from canter.decoding.budget import ReasoningBudget
+
             start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
         return replace(prepared, constraint=start)
 
