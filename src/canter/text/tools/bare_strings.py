@@ -3,8 +3,6 @@
 import re
 from itertools import accumulate
 
-from llguidance import regex_to_lark
-
 from canter.text.rules import ANY, BYTES, either, one_of
 from canter.text.tools.schemas import Branch
 
@@ -66,4 +64,6 @@ def containing(pattern: str) -> str:
 
 
 def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark  # a launch needs no grammar
+
     return f"/(?:{regex_to_lark(pattern, use_ascii='dw')})/"
