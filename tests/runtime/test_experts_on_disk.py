@@ -14,7 +14,7 @@ from canter.checkpoint.files import stored_weight
 from canter.cli.inspect import inspect
 from canter.compiler import host_target
 from canter.compiler.language import Routine, Value, kernel, parallel
-from canter.devices.disk import Reader
+from canter.devices.disk import DiskReader
 from canter.devices.ledger import Demand, Ledger
 from canter.errors import ModelError, ResourceError
 from canter.graph import ops
@@ -26,7 +26,7 @@ from canter.kernels.panels import STRIP, Packed, Streams
 from canter.models import open_model, trace
 from canter.quant import FORMATS, Weight
 from canter.runtime import Plan
-from canter.runtime.experts import Slots, expert_bytes, expert_stages
+from canter.runtime.experts import ExpertSlots, expert_bytes, expert_stages
 from tests.decoding.test_draft_networks import with_head
 from tests.engine.driving import engine_of, graph_of, job, run
 from tests.kernels.guards import guarded
@@ -73,8 +73,8 @@ def mixture(path, format="Q8_0"):
 @pytest.fixture
 def reads():
     """The offset of every read."""
-    offsets, read = [], Reader._read
-    with mock.patch.object(Reader, "_read", lambda self, each: offsets.append(each.offset) or read(self, each)):
+    offsets, read = [], DiskReader._read
+    with mock.patch.object(DiskReader, "_read", lambda self, each: offsets.append(each.offset) or read(self, each)):
         yield offsets
 
 
@@ -164,7 +164,7 @@ def test_a_strip_is_packed_as_a_whole_matrix_is(name, tiling):
 
 
 def test_popular_experts_are_kept_and_a_prompt_pushes_none_out():
-    slots = Slots(experts=8, slots=2, chosen=1)
+    slots = ExpertSlots(experts=8, slots=2, chosen=1)
 
     def is_read(*experts):
         return slots.assign(np.array(experts), np.ones(len(experts), np.int64))[1]
@@ -216,7 +216,7 @@ def test_a_failed_read_fails_its_step_and_leaves_nothing_wrong_behind(tmp_path):
         expected = engine.logits(range(50))
     with engine_of(graph, **too_little_for(graph, CONTEXT)) as engine:
         with (
-            mock.patch.object(Reader, "_read", side_effect=OSError("a bad sector")),
+            mock.patch.object(DiskReader, "_read", side_effect=OSError("a bad sector")),
             pytest.raises(ModelError, match="a bad sector"),
         ):
             engine.logits(range(50))

@@ -14,7 +14,7 @@ ALIGNMENT = mmap.PAGESIZE  # of the place in the file, the address and the lengt
 THREADS = 4  # reads of a few hundred kilobytes, of which so many keep a solid-state disk busy
 
 
-class Read(NamedTuple):
+class DiskRead(NamedTuple):
     file: FileIO
     offset: int
     into: memoryview
@@ -47,17 +47,17 @@ class Reads:
         return next(filter(None, errors), None)
 
 
-class Reader:
+class DiskReader:
     """Its threads are its own, since an executor's take no more work once the main thread has ended."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[Read, Reads] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[DiskRead, Reads] | None] = SimpleQueue()
         self._seeking = threading.Lock()
         self._threads = [threading.Thread(target=self._serve, name="canter-disk", daemon=True) for _ in range(THREADS)]
         for thread in self._threads:
             thread.start()
 
-    def start(self, reads: Sequence[Read]) -> Reads:
+    def start(self, reads: Sequence[DiskRead]) -> Reads:
         started = Reads(len(reads))
         for read in reads:
             self._queue.put((read, started))
@@ -77,7 +77,7 @@ class Reader:
             except Exception as error:
                 started.outcomes.put(error)
 
-    def _read(self, read: Read) -> None:
+    def _read(self, read: DiskRead) -> None:
         done = 0
         while done < read.needed:
             if sys.platform == "win32":

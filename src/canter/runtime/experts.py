@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.devices.disk import ALIGNMENT, Read, Reader, bypass_cache
+from canter.devices.disk import ALIGNMENT, DiskRead, DiskReader, bypass_cache
 from canter.devices.memory import Buffer, bytes_at
 from canter.errors import ModelError
 from canter.graph.ops import Linear
@@ -103,7 +103,7 @@ def converted_bytes(stages: Sequence[ExpertStage]) -> int:
     return sum(each.experts * each.matrix_bytes for each in stages for one in each.weights if not each.extents(one))
 
 
-class Slots:
+class ExpertSlots:
     """Which of a layer's experts are kept, and where."""
 
     def __init__(self, experts: int, slots: int, chosen: int) -> None:
@@ -156,7 +156,7 @@ class _Part:
     stage: ExpertStage
     sources: list[list[_Source]]  # for each weight and expert
     places: NDArray[np.int64]  # for each group and weight
-    slots: Slots
+    slots: ExpertSlots
     first_slot: int  # where its matrices lie in the layer's first slot, which holds all those of an expert
     slot_bytes: int
     first_in_layer: bool
@@ -185,7 +185,7 @@ class ExpertCache:
         for layer in (list(run) for _, run in groupby(stages, lambda stage: stage.routes)):
             experts, slot_bytes = layer[0].experts, sum(stage.expert_room for stage in layer)
             count = int(min(share, 1) * experts)
-            slots = Slots(experts, count, layer[0].routes.width // 2)
+            slots = ExpertSlots(experts, count, layer[0].routes.width // 2)
             starts = accumulate((stage.expert_room for stage in layer), initial=size)
             for stage, start in zip(layer, starts, strict=False):
                 places = np.zeros(experts * len(stage.weights), np.int64)
@@ -199,9 +199,9 @@ class ExpertCache:
         self._memory = Buffer(size, inherited=False)
         self._memory.bytes[::ALIGNMENT] = 0  # taken now, so that whoever next measures the free memory sees it gone
         self._failure: BaseException | None = None
-        self._reader = Reader()
+        self._reader = DiskReader()
         self._coming = self._reader.start(())
-        self._waves: Iterator[list[Read]] = iter(())
+        self._waves: Iterator[list[DiskRead]] = iter(())
         self._routine = _Routine(self._called)
         self.function = ctypes.cast(self._routine, ctypes.c_void_p).value or 0
 
@@ -240,7 +240,7 @@ class ExpertCache:
 
     def _layer_waves(
         self, number: int, experts: NDArray[np.int64], firsts: NDArray[np.int64], stops: NDArray[np.int64]
-    ) -> Iterator[list[Read]]:
+    ) -> Iterator[list[DiskRead]]:
         """The reads of each wave of each of a layer's stages. It notes where the kernels will find the matrices."""
         groups = list(zip(experts.tolist(), *self._parts[number].slots.assign(experts, stops - firsts), strict=True))
         transit = 0
@@ -251,7 +251,7 @@ class ExpertCache:
             if part.last_in_layer:
                 return
 
-    def _wave(self, part: _Part, first: int, groups: list[tuple[int, int, bool]], transit: int) -> list[Read]:
+    def _wave(self, part: _Part, first: int, groups: list[tuple[int, int, bool]], transit: int) -> list[DiskRead]:
         stage, memory, reads, places = part.stage, self._memory.bytes.data, [], []
         for index, (expert, slot, missing) in enumerate(groups):
             start = part.first_slot + slot * part.slot_bytes if slot >= 0 else transit + index * stage.expert_room
@@ -261,7 +261,7 @@ class ExpertCache:
                 if missing:
                     needed = margin + stage.matrix_bytes
                     stop = start + needed + -needed % ALIGNMENT
-                    reads.append(Read(file, offset - margin, memory[start:stop], needed))
+                    reads.append(DiskRead(file, offset - margin, memory[start:stop], needed))
                 places.append(self._memory.address + start + margin)
                 start += stage.matrix_room
         part.places[first * len(stage.weights) :][: len(places)] = places
