@@ -34,7 +34,7 @@ def test_the_tokenizer_does_not_wait_for_the_compiler(code):
     assert subprocess.check_output([sys.executable, "-c", REPORT + code], stdin=subprocess.DEVNULL, text=True) == "[]\n"
 
 
-def test_a_plain_answer_imports_nothing_that_only_grammars_need():
+def test_a_plain_answer_imports_nothing_that_only_grammars_or_event_loops_need():
     answer = f"import canter, sys; canter.load({MODEL!r}).generate('Hi', max_tokens=1)"
-    code = f"{answer}; print([name for name in ('llguidance', 'pydantic') if name in sys.modules])"
+    code = f"{answer}; print([name for name in ('asyncio', 'llguidance', 'pydantic') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

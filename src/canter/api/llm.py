@@ -1,6 +1,5 @@
 """A loaded model. Each call becomes a `Request`, as a server's would."""
 
-import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
@@ -87,6 +86,8 @@ class LLM(Frontend):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
+        import asyncio  # which a caller with no event loop need not wait for
+
         prepared = await asyncio.to_thread(self.prepare, _request(prompt, tools, options))
         async with aclosing(self.chunks(prepared)) as chunks:
             async for chunk in chunks:

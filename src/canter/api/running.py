@@ -1,6 +1,5 @@
 """Running prepared requests: the host's thread posts chunks, and the caller's thread or event loop collects them."""
 
-import asyncio
 import time
 from collections import abc, deque
 from collections.abc import AsyncGenerator, Iterator
@@ -53,6 +52,8 @@ class _Waiter:
     """Waits on an event loop, and is woken from any thread."""
 
     def __init__(self) -> None:
+        import asyncio  # which a caller with no event loop need not wait for
+
         self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(self) -> None:
