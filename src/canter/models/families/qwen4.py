@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from math import prod, sqrt
+from operator import itemgetter
+from typing import cast
 
 import numpy as np
 
-from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
+from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import ModelError, UnsupportedError
 from canter.graph.ngrams import LONGEST, Hashing, embed_ngrams
-from canter.graph.ops import convolve, delta_rule, join, normalize, sigmoid, silu, softplus
+from canter.graph.ops import convolve, delta_rule, join, normalize, sigmoid, silu, softplus, supplied
 from canter.graph.sparse import choose_blocks
 from canter.graph.streams import match, spread
-from canter.graph.tensor import Tensor
+from canter.graph.tensor import Tensor, expect
 from canter.models import gguf, hub
 from canter.models.config import MOST_HEAD_SIZE, MOST_TAPS, Layer, read_taps
 from canter.models.experts import feed_forward
 from canter.models.families import qwen35
-from canter.models.family import Family, Reader
+from canter.models.family import Family, HeadFamily, Reader
+from canter.models.heads import mtp
+from canter.models.heads.head import Head
 from canter.models.layers import (
     Outputs,
     embed_tokens,
@@ -26,9 +30,11 @@ from canter.models.layers import (
     language_head,
     log_decays,
     project,
+    rms_norm,
     self_attention,
     short_convolution,
 )
+from canter.models.model import Model
 from canter.models.rearranging import NamedWeights, changed, plus, rename, reshaped, unfuse, with_whole_norms
 from canter.models.scope import Scope
 from canter.quant import Weight
@@ -65,8 +71,16 @@ NAMES = {
     "layers.{}.ple.conv1d": "blk.{}.ple_conv1d",
     "layers.{}.ple.ple_embedding.ngram_embedding": "blk.{}.ple_table",
 }
+HEAD_NAMES = {
+    **qwen35.HEAD_NAMES,
+    **{f"mtp.{stored}": name for stored, name in NAMES.items() if stored.startswith("layers.")},
+    **{f"mtp.hyper_connection_mixer.{own}": f"blk.0.nextn.hc_head_{name}" for own, name in MIXER_NAMES.items()},
+    "mtp.fc_embedding": "blk.0.nextn.e_proj",
+    "mtp.fc_hidden": "blk.0.nextn.h_proj",
+}
+HEAD_HALVES = ("blk.0.nextn.e_proj.weight", "blk.0.nextn.h_proj.weight")  # a GGUF has them as one matrix
 NGRAM_NORMS = ("ple_norm_key.weight", "ple_norm_query.weight", "ple_norm_conv.weight")
-STREAM_NORMS = ("hc_attn_norm.weight", "hc_ffn_norm.weight", "output_hc_norm.weight", *NGRAM_NORMS)
+STREAM_NORMS = ("hc_attn_norm.weight", "hc_ffn_norm.weight", "hc_head_norm.weight", "hc_norm.weight", "hnorm.weight")
 # The constants of the hash are tensors of integers in safetensors, and keys in a GGUF.
 HASH_NAMES = {
     "layer_multipliers": "layer_multipliers",
@@ -81,11 +95,11 @@ class Indexer:
     heads: int
     size: int
     budget: int  # tokens in the chosen blocks
-    blocks: tuple[int, ...]  # for each layer, the tokens in a block; 0 for dense attention
 
-    def __post_init__(self) -> None:
-        if any(block and self.budget % block for block in self.blocks):
-            raise ModelError(f"the sparse attention's budget of {self.budget} tokens is not whole blocks")
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLayer(Layer):
+    block: int  # tokens in one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,16 +129,28 @@ def forward(weights: Scope, config: Qwen4Config) -> Outputs:
     for index, (block, layer) in enumerate(weights.layers(config)):
         if config.ngrams and index in config.ngrams.layers:
             streams += ngram_memory(streams, block, config.ngrams, config)
-        streams = decoder_layer(streams, block, layer, config.indexer.blocks[index], config)
+        streams = decoder_layer(streams, block, layer, config)
     hidden, _ = mix_streams(streams, weights.under("output_hc_"), config)
-    return language_head(hidden, weights, config)
+    return {**language_head(hidden, weights, config), "streams": streams}
 
 
-def decoder_layer(streams: Tensor, weights: Scope, layer: Layer, block: int, config: Qwen4Config) -> Tensor:
+def head_forward(weights: Scope, config: Qwen4Config) -> Outputs:
+    """The draft head's features are the streams, before their last mix."""
+    [(block, layer)] = weights.layers(config)
+    nextn = block.under("nextn.")
+    token = rms_norm(embed_tokens(weights, config), nextn, "enorm", config)
+    normed = stream_norm(supplied("hidden", config.streams * config.width), nextn, "hnorm", config)
+    projected = [project(join(token, each), nextn, "eh_proj", config.width) for each in each_stream(normed, config)]
+    streams = decoder_layer(join(*projected), block, layer, config)
+    hidden, _ = mix_streams(streams, nextn.under("hc_head_"), config)
+    return {**language_head(hidden, weights, config), "hidden": streams}
+
+
+def decoder_layer(streams: Tensor, weights: Scope, layer: Layer, config: Qwen4Config) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         if layer.recurrent:
             return gated_delta_net(x, weights, config.delta_net, config)
-        chosen = best_blocks(x, weights.under("indexer."), layer, block, config)
+        chosen = best_blocks(x, weights.under("indexer."), layer, config)
         return self_attention(x, weights, layer, config, qk_norm=head_norm, gated=True, chosen=chosen)
 
     streams = add_to_streams(streams, attend, weights.under("hc_attn_"), config)
@@ -174,20 +200,23 @@ def stream_norm(streams: Tensor, weights: Scope, name: str, config: Qwen4Config)
     return normalize(streams, config.eps, group=config.width) * weights[f"{name}.weight"]
 
 
-def best_blocks(x: Tensor, weights: Scope, layer: Layer, block: int, config: Qwen4Config) -> Tensor | None:
-    indexer = config.indexer
-    if not block:  # a GGUF has an indexer even for a layer that it calls dense
+def best_blocks(x: Tensor, weights: Scope, layer: Layer, config: Qwen4Config) -> Tensor | None:
+    if not isinstance(layer, SparseLayer):  # a GGUF has an indexer even for a layer that it calls dense
         for name in ("q_proj", "k_proj", "q_norm", "k_norm"):
             weights.get(f"{name}.weight")
         return None
+    indexer = config.indexer
+    if indexer.budget % layer.block:
+        raise ModelError(f"the indexer's budget of {indexer.budget} tokens is not whole blocks of {layer.block}")
     queries = project(x, weights, "q_proj", indexer.heads * indexer.size)
-    queries, keys = (
+    return choose_blocks(
         head_norm(queries, weights, "q_norm", config, indexer.size),
         project(x, weights, "k_proj", indexer.size),
-    )
-    count = indexer.budget // block
-    return choose_blocks(
-        queries, keys, weights["k_norm.weight"], count=count, block=block, eps=config.eps, rope=layer.rotary
+        weights["k_norm.weight"],
+        count=indexer.budget // layer.block,
+        block=layer.block,
+        eps=config.eps,
+        rope=layer.rotary,
     )
 
 
@@ -234,8 +263,8 @@ def hub_config(checkpoint: HubCheckpoint) -> Qwen4Config:
         heads=keys.integer("indexer_n_heads"),
         size=keys.integer("indexer_head_dim", most=MOST_HEAD_SIZE),
         budget=keys.integer("indexer_budget", most=MOST_BUDGET),
-        blocks=tuple(0 if layer.recurrent else keys.integer("indexer_compress_ratio") for layer in config.layers),
     )
+    config = _with_blocks(config, [keys.integer("indexer_compress_ratio")] * len(config.layers))
     return Qwen4Config(
         **vars(config),
         sigmoid_gate=keys.choice("output_gate_type", *hub.SILU, "sigmoid") == "sigmoid",
@@ -270,14 +299,7 @@ def hub_weights(checkpoint: HubCheckpoint, config: Qwen4Config) -> NamedWeights:
                     f"{prefix}ple_{name}": each for each in constants.values() if each.name.endswith(stored + own)
                 }
             _join_shards(weights, f"{stored}ngram_embedding.shard_", f"{prefix}ple_table.weight")
-    already_whole = {name: weight for name, weight in weights.items() if name.endswith("ssm_norm.weight")}
-    weights = changed(
-        qwen35._unfused(with_whole_norms(weights) | already_whole, config), NGRAM_NORMS, lambda weight: plus(weight, 1)
-    )
-    halves = {"q_proj": config.indexer.heads * config.indexer.size, "k_proj": config.indexer.size}
-    for prefix, _ in config.prefixed_layers():
-        unfuse(weights, f"{prefix}indexer.", "qk_proj", halves)
-    return weights
+    return _from_hub(weights, config)
 
 
 def _join_shards(weights: NamedWeights, stem: str, name: str) -> None:
@@ -302,8 +324,8 @@ def gguf_config(checkpoint: GgufCheckpoint) -> Qwen4Config:
         heads=keys.integer("attention.indexer.head_count"),
         size=keys.integer("attention.indexer.key_length", most=MOST_HEAD_SIZE),
         budget=keys.integer("attention.indexer.top_k", most=MOST_BUDGET),
-        blocks=tuple(each.integer(ratios, 0, least=0) for each in gguf.each_layer(keys, ratios)),
     )
+    config = _with_blocks(config, [each.integer(ratios, 0, least=0) for each in gguf.each_layer(keys, ratios)])
     return Qwen4Config(
         **vars(config),
         sigmoid_gate=True,
@@ -331,26 +353,70 @@ def _gguf_ngrams(checkpoint: GgufCheckpoint, keys: Metadata, layers: int) -> Ngr
 
 def gguf_weights(checkpoint: GgufCheckpoint, config: Qwen4Config) -> NamedWeights:
     weights = qwen35.gguf_weights(checkpoint, config)
-    for prefix, _ in config.prefixed_layers():
-        for mixer in ("hc_attn_", "hc_ffn_"):
-            unfuse(weights, prefix + mixer, "down_inject", {"down": config.mixer_rank, "inject": config.streams})
     if config.ngrams:
         keys, prefix = gguf.model_keys(checkpoint).under("ple."), config.layer_prefix.format(*config.ngrams.layers)
         for kind in ("weight", "scale"):
             rename(weights, f"{GGUF_TABLE}.{kind}", f"{prefix}ple_table.{kind}")
         for name in HASH_NAMES.values():
             weights[f"{prefix}ple_{name}"] = of_integers(keys.prefix + name, _integers(keys, name, 0, (1 << 63) - 1))
-    # Some files have a row for each stream.
-    return changed(weights, STREAM_NORMS, lambda norm: reshaped(norm, prod(norm.shape)))
+    return _unfused(weights, config)
+
+
+def read_head(checkpoint: Checkpoint, target: Model) -> Head | None:
+    config = cast(Qwen4Config, target.config)
+    if isinstance(checkpoint, HubCheckpoint):
+        config = mtp.layer_config(config, 0)
+        weights = _from_hub(hub.read_tensors(checkpoint, config, HEAD_NAMES, [qwen35.ALL_BUT_THE_HEAD]), config)
+        if all(name in weights for name in HEAD_HALVES):
+            weights["blk.0.nextn.eh_proj.weight"] = _side_by_side(*map(weights.pop, HEAD_HALVES))
+    else:
+        config, weights = mtp.gguf_layer(checkpoint, config)
+        weights = _unfused(qwen35._unfused(weights, config), config)
+    head = mtp.head_of(checkpoint.name, target, config, weights, head_forward)
+    return head and replace(head, features=itemgetter("streams"))
+
+
+def _side_by_side(left: Weight, right: Weight) -> Weight:
+    both = Weight.joined(left.name, (left, right))
+    expect(right, *left.shape)
+    return replace(both, shape=(left.rows, 2 * left.columns), read=lambda: np.hstack([left.read(), right.read()]))
+
+
+def _with_blocks(config: qwen35.Qwen35Config, blocks: Sequence[int]) -> qwen35.Qwen35Config:
+    """Each attention layer becomes sparse, unless its blocks have a size of 0."""
+    layers = (
+        SparseLayer(**vars(layer), block=block) if block and not layer.recurrent else layer
+        for layer, block in zip(config.layers, blocks, strict=True)
+    )
+    return replace(config, layers=tuple(layers))
+
+
+def _from_hub(weights: NamedWeights, config: Qwen4Config) -> NamedWeights:
+    already_whole = {name: weight for name, weight in weights.items() if name.endswith("ssm_norm.weight")}
+    weights = qwen35._unfused(with_whole_norms(weights) | already_whole, config)
+    return _unfused(changed(weights, NGRAM_NORMS, lambda weight: plus(weight, 1)), config)
+
+
+def _unfused(weights: NamedWeights, config: Qwen4Config) -> NamedWeights:
+    """And with each norm a vector, where a file has a row for each stream."""
+    weights = changed(weights, STREAM_NORMS + NGRAM_NORMS, lambda norm: reshaped(norm, prod(norm.shape)))
+    halves = {"q_proj": config.indexer.heads * config.indexer.size, "k_proj": config.indexer.size}
+    for prefix, _ in config.prefixed_layers():
+        unfuse(weights, f"{prefix}indexer.", "qk_proj", halves)
+        for mixer in ("hc_attn_", "hc_ffn_"):
+            unfuse(weights, prefix + mixer, "down_inject", {"down": config.mixer_rank, "inject": config.streams})
+    return weights
 
 
 def _integers(keys: Metadata, key: str, least: int, most: int) -> Sequence[int]:
     return [each.integer(key, least=least, most=most) for each in keys.each(key)]
 
 
+HEAD = HeadFamily(claims=partial(mtp.is_sidecar, architectures=("qwen4exp",)), read=read_head)
 QWEN4 = Family(
     architecture="qwen4exp",
     forward=forward,
     hub=Reader(tuple(name + nested for name in HUB_DEFAULTS for nested in ("", "_text")), hub_config, hub_weights),
     gguf=Reader(("qwen4exp",), gguf_config, gguf_weights),
+    head=HEAD,
 )
