@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from canter.text.template.sandbox import SandboxedTemplate
 
 _PROBE = "Canter"
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Fitter:
@@ -33,6 +34,7 @@ class Fitter:
         self._named_tokens = named_tokens
 
     def render(self, variables: dict[str, Any]) -> str:
+        variables = self._with_known_effort(variables)
         messages, tools = self._adapted(variables["messages"]), variables["tools"]
         if (prompt := self._complete_prompt(messages, variables)) is not None:
             return prompt
@@ -44,6 +46,14 @@ class Fitter:
             return self._run(messages, variables)
         except Refusal as refusal:
             raise RequestError(f"The chat template refused the conversation: {refusal}", "messages") from refusal
+
+    def _with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """An effort that the template refuses becomes the nearest that it takes, and of two such the higher."""
+        if (effort := variables.get("reasoning_effort")) not in _EFFORTS:
+            return variables
+        asked = _EFFORTS.index(effort)
+        nearest = min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - asked), default=effort)
+        return variables | {"reasoning_effort": nearest}
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
         """Mend what the template would write in full, but not as its model knows it."""
@@ -103,9 +113,9 @@ class Fitter:
                 raise
             return self._template.render(variables | {"tools": []})
 
-    def _probe(self, *messages: Message) -> str:
+    def _probe(self, *messages: Message, **variables: Any) -> str:
         try:
-            return self._evaluate(list(messages), {"tools": None, "add_generation_prompt": True})
+            return self._evaluate(list(messages), {"tools": None, "add_generation_prompt": True, **variables})
         except Refusal:
             return ""
 
@@ -114,6 +124,10 @@ class Fitter:
         from canter.text.template.sandbox import SandboxedTemplate  # a plain prompt starts without Jinja
 
         return SandboxedTemplate(self._source)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return [effort for effort in _EFFORTS if self._probe(_said("user", _PROBE), reasoning_effort=effort)]
 
     @cached_property
     def _takes_parts(self) -> bool:
