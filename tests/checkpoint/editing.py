@@ -32,8 +32,9 @@ def write_gguf(path, metadata, tensors=None, **options):
     writer = gguf.GGUFWriter(path, metadata.get("general.architecture", "llama"), **options)
     for key, value in metadata.items():
         if key != "general.architecture":
+            wide = gguf.GGUFValueType.UINT64 if getattr(value, "dtype", None) == np.uint64 else None
             value = value.tolist() if isinstance(value, np.ndarray) else value
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), wide)
     for name, (data, format) in (tensors or {}).items():
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[format])
     writer.write_header_to_file()

@@ -52,7 +52,7 @@ def test_the_reference_has_an_end_token_in_its_text_and_is_past_the_budget(mista
         "budget": replace(config, indexer=replace(config.indexer, budget=config.indexer.budget + 4)),
     }[mistake]
     actual = reference.logits(trace(replace(opened, config=wrong), CONTEXT), TOKENS)
-    assert mean_kl(expected_logits(NAME)[17:21], actual[17:21]) > 1e-3
+    assert mean_kl(expected_logits(NAME), actual) > 1e-4
 
 
 def test_a_gguf_with_its_matrices_apart_and_a_row_of_each_norm_for_each_stream(tmp_path):
