@@ -95,7 +95,6 @@ class Preprocessor:
         if answer_format.needs_grammar:
             start = self._grammars.compile(answer_format, *prepared.rule, prepared.job.salt)
         if budget is not None and (answer_format.reasoning or answer_format.channels):
-        if budget is not None and answer_format.reasoning:
             from canter.decoding.budget import ReasoningBudget
 
             start = ReasoningBudget.around(start, budget, answer_format, self._grammars.vocabulary())
