@@ -99,3 +99,22 @@ def test_the_reference_shows_the_activations_constants(mistake):
     opened = open_model(GGUFS[NAME])
     wrong = replace(opened, config=replace(opened.config, **mistake))
     assert mean_kl(expected_logits(NAME), reference.logits(trace(wrong, CONTEXT), TOKENS)) > LIMIT
+
+
+def test_the_published_configs_yarn_is_the_same_in_both_kinds_of_file(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+    published = {
+        "experts_per_token": 3,
+        "initial_context_length": 4096,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "max_position_embeddings": 131_072,
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+        "rope_scaling": yarn | {"original_max_position_embeddings": 4096},
+        "rope_theta": 150_000,
+        "swiglu_limit": 7.0,
+    }
+    keys = {"context_length": 131_072, "rope.freq_base": 150_000.0, "rope.scaling.factor": 32.0}
+    keys = {f"{NAME}.{key}": value for key, value in (keys | {"rope.scaling.original_context_length": 4096}).items()}
+    paths = edited_folder(tmp_path, NAME, **published), edited_gguf(tmp_path, NAME, keys)
+    assert open_model(paths[0]).config.layers == open_model(paths[1]).config.layers
+    assert mean_kl(*map(logits, paths)) < 1e-9

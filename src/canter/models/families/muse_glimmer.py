@@ -53,6 +53,7 @@ def forward(weights: Scope, config: GlimmerConfig) -> Outputs:
 
 def hub_config(checkpoint: HubCheckpoint) -> GlimmerConfig:
     keys = hub.text_keys(checkpoint, HUB_DEFAULTS, gemma2.ALIASES)
+    keys.choice("output_soft_cap_temp", None)  # the sign of an older layout, whose qk_scale_factor has another meaning
     count = hub.layer_count(keys)
     sliding = turned = all_but_every(FULL_EVERY, count + -count % FULL_EVERY)[-count:]  # counted from the last layer
     if "layer_rope_theta" in keys:  # transformers gives the one base to each layer that has any

@@ -6,13 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
-from canter.api.protocol import Backend, Chat, Request
+from canter.api.protocol import Backend, Chat, Effort, Request
 from canter.errors import RequestError
 from canter.server.bodies import Body, ByType, Many, Names, Object, Unset, Unsupported
 from canter.server.dialects.choices import ResponseFormat
 from canter.server.dialects.conversation import (
     Content,
-    Effort,
     Part,
     for_model,
     is_unfinished,

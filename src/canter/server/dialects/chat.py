@@ -6,14 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
-from canter.api.protocol import Backend, Chat, Chunk, Request, ToolCallDelta
+from canter.api.protocol import Backend, Chat, Chunk, Effort, Request, ToolCallDelta
 from canter.api.results import merge
 from canter.errors import RequestError
 from canter.server.bodies import Body, ByType, Many, Names, Object, Unsupported
 from canter.server.dialects.choices import ChoicesBody, ChoicesWriter
 from canter.server.dialects.conversation import (
     Content,
-    Effort,
     ReasoningSettings,
     for_model,
     is_unfinished,

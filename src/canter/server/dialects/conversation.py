@@ -7,15 +7,13 @@ model cannot read is therefore kept as a part of type "unreadable", for which `f
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from pydantic import ConfigDict, model_validator
 
-from canter.api.protocol import Chat, Message
+from canter.api.protocol import Chat, Effort, Message
 from canter.errors import RequestError
 from canter.server.bodies import NO_MEDIA, Body, Many, Object
-
-Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _INSTRUCTING_ROLES = ("system", "developer")
 # Claude Code's first line is for Anthropic's accounts. It differs between conversations, which would share no prefix.

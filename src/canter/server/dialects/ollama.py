@@ -9,12 +9,11 @@ from pydantic import BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
 from canter.api.options import Options
-from canter.api.protocol import Backend, Chat, Chunk, Completion, ModelInfo, Request, ToolCallDelta
+from canter.api.protocol import Backend, Chat, Chunk, Completion, Effort, ModelInfo, Request, ToolCallDelta
 from canter.api.results import merge
 from canter.errors import RequestError
 from canter.server.bodies import Body, ByType, Many, Names, Object, Unsupported
 from canter.server.dialects.conversation import (
-    Effort,
     for_model,
     is_unfinished,
     tool_call,
