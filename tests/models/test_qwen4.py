@@ -13,10 +13,13 @@ from canter.graph.ngrams import Hashing, embed_ngrams
 from canter.models import open_draft, open_model, own_head, trace
 from canter.quant import Weight
 from canter.runtime import Plan
+from canter.text.tokenizer.pre_tokenizers import recognize
 from tests.checkpoint.editing import edit_header, edited_folder, edited_gguf
 from tests.kernels.running import run
 from tests.models.test_heads import KINDS, assert_guesses
 from tests.models.test_published_files import logits
+from tests.text.test_template_families import CHATML, opened
+from tests.text.vocabularies import byte_level
 from tests.tiny import CONTEXT, GGUFS, MODELS, TOKENS, expected_logits, mean_kl
 from tests.tiny.heads import HEADS
 
@@ -44,14 +47,14 @@ def assert_right(path):
 
 @pytest.mark.parametrize("mistake", ["end token", "budget"])
 def test_the_reference_has_an_end_token_in_its_text_and_is_past_the_budget(mistake):
-    opened = open_model(MODELS[NAME])
-    config = opened.config
+    model = open_model(MODELS[NAME])
+    config = model.config
     assert config.ngrams.end_token in TOKENS[1:-2]
     wrong = {
         "end token": replace(config, ngrams=replace(config.ngrams, end_token=2)),
         "budget": replace(config, indexer=replace(config.indexer, budget=config.indexer.budget + 4)),
     }[mistake]
-    actual = reference.logits(trace(replace(opened, config=wrong), CONTEXT), TOKENS)
+    actual = reference.logits(trace(replace(model, config=wrong), CONTEXT), TOKENS)
     assert mean_kl(expected_logits(NAME), actual) > 1e-4
 
 
@@ -152,6 +155,12 @@ def test_a_missing_shard_is_refused(tmp_path, shard):
     )
     with pytest.raises(ModelError, match=r"ple_table|do not lie within"):
         logits(folder)
+
+
+def test_a_gguf_that_names_no_template_or_pre_tokenizer_has_those_of_qwen35():
+    tokenizer = byte_level(["<s>", "</s>", *CHATML.split()], "qwen4exp")
+    assert opened("qwen4exp", tokenizer).source == opened("qwen35", tokenizer).source
+    assert recognize("qwen4exp", ()) == "qwen35"
 
 
 def test_ngrams_are_hashed_in_whole_integers():

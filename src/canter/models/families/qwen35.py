@@ -86,6 +86,7 @@ class DeltaNet:
     value_size: int
     taps: int  # of the convolution over queries, keys and values
     tiled: bool  # value heads take the key heads in turn, as in GGUF; otherwise neighbours share one
+    sigmoid_gate: bool = False  # on its output; otherwise SiLU
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -142,18 +143,22 @@ def gated_delta_net(x: Tensor, weights: Scope, net: DeltaNet, config: Config) ->
     rate = sigmoid(project(x, weights, "ssm_beta", net.value_heads))
     queries, keys = queries * (1 / net.key_size), keys * (1 / sqrt(net.key_size))
     mixed = delta_rule(queries, keys, values, step * log_decays(weights, net.value_heads), rate, net.key_head_of_each())
-    gate = silu(project(x, weights, "attn_gate", net.value_width))
+    gate = (sigmoid if net.sigmoid_gate else silu)(project(x, weights, "attn_gate", net.value_width))
     normed = head_norm(mixed, weights, "ssm_norm", config, net.value_size)
     return project(normed * gate, weights, "ssm_out", x.width)
 
 
 def hub_config(checkpoint: HubCheckpoint) -> Qwen35Config:
     keys = hub.text_keys(checkpoint, HUB_DEFAULTS)
-    keys.choice("attn_output_gate", True)
     keys.choice("output_gate_type", *hub.SILU)
+    return read_hub_config(keys, dense=checkpoint.architecture in DENSE)
+
+
+def read_hub_config(keys: Metadata, *, dense: bool) -> Qwen35Config:
+    keys.choice("attn_output_gate", True)
     usual = all_but_every(keys.integer("full_attention_interval", FULL_EVERY), hub.layer_count(keys))
     layers = hub.hybrid_layers(keys, hub.layers_of_type(keys, "linear_attention", usual))
-    if checkpoint.architecture not in DENSE:
+    if not dense:
         shared_width = keys.integer("shared_expert_intermediate_size")
         layers = with_experts(layers, replace(hub.read_experts(keys), shared_width=shared_width))
     net = DeltaNet(
@@ -163,6 +168,7 @@ def hub_config(checkpoint: HubCheckpoint) -> Qwen35Config:
         value_size=keys.integer("linear_value_head_dim", 128, most=MOST_HEAD_SIZE),
         taps=read_taps(keys, "linear_conv_kernel_dim", 4),
         tiled=False,
+        sigmoid_gate=keys.choice("output_gate_type", *hub.SILU, "sigmoid") == "sigmoid",
     )
     return Qwen35Config(**vars(hub.read_config(keys, layers)), delta_net=net)
 

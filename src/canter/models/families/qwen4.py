@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from math import prod, sqrt
+from math import prod
 from operator import itemgetter
 from typing import cast
 
@@ -12,7 +12,7 @@ import numpy as np
 from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import ModelError, UnsupportedError
 from canter.graph.ngrams import LONGEST, Hashing, embed_ngrams
-from canter.graph.ops import convolve, delta_rule, join, normalize, sigmoid, silu, softplus, supplied
+from canter.graph.ops import convolve, join, normalize, sigmoid, silu, supplied
 from canter.graph.sparse import choose_blocks
 from canter.graph.streams import match, spread
 from canter.graph.tensor import Tensor, expect
@@ -28,14 +28,12 @@ from canter.models.layers import (
     embed_tokens,
     head_norm,
     language_head,
-    log_decays,
     project,
     rms_norm,
     self_attention,
-    short_convolution,
 )
 from canter.models.model import Model
-from canter.models.rearranging import NamedWeights, changed, plus, rename, reshaped, unfuse, with_whole_norms
+from canter.models.rearranging import NamedWeights, changed, plus, rename, reshaped, unfuse
 from canter.models.scope import Scope
 from canter.quant import Weight
 from canter.quant.integers import integers_in, of_integers
@@ -117,7 +115,6 @@ class Ngrams:
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen4Config(qwen35.Qwen35Config):
-    sigmoid_gate: bool
     streams: int
     mixer_rank: int
     indexer: Indexer
@@ -149,30 +146,12 @@ def head_forward(weights: Scope, config: Qwen4Config) -> Outputs:
 def decoder_layer(streams: Tensor, weights: Scope, layer: Layer, config: Qwen4Config) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         if layer.recurrent:
-            return gated_delta_net(x, weights, config.delta_net, config)
+            return qwen35.gated_delta_net(x, weights, config.delta_net, config)
         chosen = best_blocks(x, weights.under("indexer."), layer, config)
         return self_attention(x, weights, layer, config, qk_norm=head_norm, gated=True, chosen=chosen)
 
     streams = add_to_streams(streams, attend, weights.under("hc_attn_"), config)
     return add_to_streams(streams, lambda x: feed_forward(x, weights, layer, config), weights.under("hc_ffn_"), config)
-
-
-def gated_delta_net(x: Tensor, weights: Scope, net: qwen35.DeltaNet, config: Qwen4Config) -> Tensor:
-    qkv = project(x, weights, "attn_qkv", net.qkv_width)
-    qkv = silu(short_convolution(qkv, weights, "ssm_conv1d", net.taps))
-    # These have a root mean square of 1, where the rule wants a length of 1. Queries are then scaled as in attention.
-    queries, keys = (
-        normalize(qkv.columns(start, start + net.key_width), qwen35.LENGTH_EPS / net.key_size, group=net.key_size)
-        for start in (0, net.key_width)
-    )
-    values = qkv.columns(2 * net.key_width, qkv.width)
-    step = softplus(project(x, weights, "ssm_alpha", net.value_heads) + weights["ssm_dt.bias"])
-    rate = sigmoid(project(x, weights, "ssm_beta", net.value_heads))
-    queries, keys = queries * (1 / net.key_size), keys * (1 / sqrt(net.key_size))
-    mixed = delta_rule(queries, keys, values, step * log_decays(weights, net.value_heads), rate, net.key_head_of_each())
-    gate = (sigmoid if config.sigmoid_gate else silu)(project(x, weights, "attn_gate", net.value_width))
-    normed = head_norm(mixed, weights, "ssm_norm", config, net.value_size)
-    return project(normed * gate, weights, "ssm_out", x.width)
 
 
 def add_to_streams(
@@ -252,13 +231,10 @@ def hub_config(checkpoint: HubCheckpoint) -> Qwen4Config:
     keys = hub.text_keys(checkpoint, qwen35.HUB_DEFAULTS | HUB_DEFAULTS[model_type])
     keys.require({"indexer_kv_heads": 1})
     if "layer_types" in keys:
-        types = [
-            hub.FULL if each.raw("layer_types") in ATTENTION_TYPES else each.raw("layer_types")
-            for each in keys.each("layer_types")
-        ]
+        stated = [each.choice("layer_types", "linear_attention", *ATTENTION_TYPES) for each in keys.each("layer_types")]
+        types = [hub.FULL if name in ATTENTION_TYPES else name for name in stated]
         keys = keys.updated({"layer_types": types})
-    like = {"model_type": "qwen3_5_text" if model_type == "qwen4" else "qwen3_5_moe_text", "output_gate_type": None}
-    config = qwen35.hub_config(replace(checkpoint, keys=keys.updated(like)))
+    config = qwen35.read_hub_config(keys, dense=model_type == "qwen4")
     indexer = Indexer(
         heads=keys.integer("indexer_n_heads"),
         size=keys.integer("indexer_head_dim", most=MOST_HEAD_SIZE),
@@ -267,7 +243,6 @@ def hub_config(checkpoint: HubCheckpoint) -> Qwen4Config:
     config = _with_blocks(config, [keys.integer("indexer_compress_ratio")] * len(config.layers))
     return Qwen4Config(
         **vars(config),
-        sigmoid_gate=keys.choice("output_gate_type", *hub.SILU, "sigmoid") == "sigmoid",
         streams=keys.integer("hc_count", 4, least=2, most=MOST_STREAMS),
         mixer_rank=keys.integer("hc_lowrank", 320),
         indexer=indexer,
@@ -314,11 +289,8 @@ def _join_shards(weights: NamedWeights, stem: str, name: str) -> None:
 
 def gguf_config(checkpoint: GgufCheckpoint) -> Qwen4Config:
     keys = gguf.model_keys(checkpoint)
-    like = "qwen35moe" if "expert_count" in keys else "qwen35"
-    renamed = {key.replace("qwen4exp.", f"{like}."): value for key, value in keys.values.items()}
-    config = qwen35.gguf_config(
-        replace(checkpoint, keys=Metadata(renamed | {"general.architecture": like}, keys.origin))
-    )
+    config = qwen35.gguf_config(checkpoint)
+    config = replace(config, delta_net=replace(config.delta_net, sigmoid_gate=True))  # no key says so
     ratios = "attention.compress_ratios"
     indexer = Indexer(
         heads=keys.integer("attention.indexer.head_count"),
@@ -328,7 +300,6 @@ def gguf_config(checkpoint: GgufCheckpoint) -> Qwen4Config:
     config = _with_blocks(config, [each.integer(ratios, 0, least=0) for each in gguf.each_layer(keys, ratios)])
     return Qwen4Config(
         **vars(config),
-        sigmoid_gate=True,
         streams=keys.integer("hyper_connection.count", least=2, most=MOST_STREAMS),
         mixer_rank=keys.integer("hyper_connection.low_rank"),
         indexer=indexer,
@@ -371,7 +342,7 @@ def read_head(checkpoint: Checkpoint, target: Model) -> Head | None:
             weights["blk.0.nextn.eh_proj.weight"] = _side_by_side(*map(weights.pop, HEAD_HALVES))
     else:
         config, weights = mtp.gguf_layer(checkpoint, config)
-        weights = _unfused(qwen35._unfused(weights, config), config)
+        weights = _unfused(qwen35.from_gguf(weights, config), config)
     head = mtp.head_of(checkpoint.name, target, config, weights, head_forward)
     return head and replace(head, features=itemgetter("streams"))
 
@@ -392,9 +363,7 @@ def _with_blocks(config: qwen35.Qwen35Config, blocks: Sequence[int]) -> qwen35.Q
 
 
 def _from_hub(weights: NamedWeights, config: Qwen4Config) -> NamedWeights:
-    already_whole = {name: weight for name, weight in weights.items() if name.endswith("ssm_norm.weight")}
-    weights = qwen35._unfused(with_whole_norms(weights) | already_whole, config)
-    return _unfused(changed(weights, NGRAM_NORMS, lambda weight: plus(weight, 1)), config)
+    return _unfused(changed(qwen35.from_hub(weights, config), NGRAM_NORMS, lambda weight: plus(weight, 1)), config)
 
 
 def _unfused(weights: NamedWeights, config: Qwen4Config) -> NamedWeights:

@@ -44,6 +44,7 @@ _FAMILIES = (
     _Family("lfm3", ("<|im_start|>",), "lfm3"),
     _Family("smollm3", ("<|im_start|>",), "smollm3"),
     _Family("qwen3.5", ("<|im_start|>",), "qwen35"),
+    _Family("qwen3.5", ("<|im_start|>",), "qwen4"),
     _Family("qwen3-coder", ("<|im_start|>",), "qwen3", "coder"),
     _Family("qwen3", ("<|im_start|>",), "qwen3"),
     _Family("qwen2.5", ("<|im_start|>", "<tool_call>"), "qwen2"),

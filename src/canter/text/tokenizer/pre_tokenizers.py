@@ -74,6 +74,7 @@ PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _BY_NAMES.item
 # Older files name no pre-tokenizer, and Ollama's converter writes "default" for all but a few.
 _BY_ARCHITECTURE = {
     "qwen35": "qwen35",
+    "qwen4": "qwen35",
     "qwen": "qwen2",
     "smollm3": "smaug-bpe",
     "lfm": "lfm2",
