@@ -51,9 +51,8 @@ class Model:
             shapes["output.weight"] = (self.vocabulary, self.width)
         for layer in range(self.layers):
             for name, shape in (self._norms() | self._mixer(layer) | self._mlp(layer)).items():
-                shapes[f"blk.{layer}.{name}" + ("" if name.endswith(("ssm_a", "ssm_d", ".bias")) else ".weight")] = (
-                    shape
-                )
+                suffix = "" if name.endswith(("ssm_a", "ssm_d", ".bias")) else ".weight"
+                shapes[f"blk.{layer}.{name}{suffix}"] = shape
         if self.architecture == "llama":
             shapes["rope_freqs.weight"] = (self.head_size // 2,)
         if self.architecture == "gpt2":
@@ -243,7 +242,8 @@ class MambaHybrid(Model):
 
     def _mixer(self, layer: int) -> Shapes:
         if self.pattern[layer] == "*":
-            return {name: shape for name, shape in self._attention().items() if "norm" not in name}
+            queries, keys = (self.heads * self.head_size, self.width), (self.kv_heads * self.head_size, self.width)
+            return {"attn_q": queries, "attn_k": keys, "attn_v": keys, "attn_output": queries[::-1]}
         if self.pattern[layer] != "M":
             return {}
         values, heads, groups = (self.more[f"ssm.{key}"] for key in ("inner_size", "time_step_rank", "group_count"))
@@ -261,12 +261,10 @@ class MambaHybrid(Model):
 
     def _mlp(self, layer: int) -> Shapes:
         shapes = super()._mlp(layer)
-        if shared := self.more.get("expert_shared_feed_forward_length"):
-            shapes |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), (shared, self.width))
-            shapes["ffn_down_shexp"] = (self.width, shared)
+        shapes.pop("ffn_gate_inp_shexp", None)
         if self.architecture == "granitehybrid":
             return shapes
-        if shared:
+        if "expert_count" in self.more:
             shapes["exp_probs_b.bias"] = (self.more["expert_count"],)
         ungated = {name: shape for name, shape in shapes.items() if name == "ffn_gate_inp" or "gate" not in name}
         return {} if self.pattern[layer] in "M*" else ungated
