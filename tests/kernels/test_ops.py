@@ -154,9 +154,9 @@ def test_rg_lru(rng):
     check(output, 2 * 12 * EPSILON * memory * abs(meaning(output)).max(), "neon")
 
 
-@pytest.mark.parametrize("rule", [ops.delta_rule, ops.state_space])
-def test_linear_attention(rng, rule):
-    queries, keys, values, gate, rate = inputs(rng, 2 * 7, 2 * 7, 3 * 20, 3, 3)
+@pytest.mark.parametrize(("rule", "size"), [(ops.delta_rule, 20), (ops.state_space, 80)])
+def test_linear_attention(rng, rule, size):
+    queries, keys, values, gate, rate = inputs(rng, 2 * 7, 2 * 7, 3 * size, 3, 3)
     # Keys shorter than 1 never make the state grow, so an error fades as the state does.
     output = rule(queries, keys * 7**-0.5, values, gate * 0.45 + -0.55, ops.sigmoid(rate), (1, 0, 1))
     check(output, 2 * (2 * 7 + 12) * EPSILON / (1 - np.exp(-0.1)) * 7**0.5, "avx512")

@@ -6,6 +6,7 @@ reads nothing, so a new sequence's slot needs no clearing.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import gcd
 
 import numpy as np
@@ -42,8 +43,10 @@ def _scan(
     count: Value, rows: Table[Row], slots: Slots, buffers: Rest, epilogue: Epilogue,
     step: Callable[[Value, Value, int, Value, Ptr[f32], Ptr[f32]], Value],
 ) -> None:  # fmt: skip
-    """For small states, of which an update is a whole copy. `step(row, column, lanes, first, before, after)` gives
-    a register of results. On a GPU it gives one, and a column stays with one thread through all the rows.
+    """For small states, of which an update is a whole copy.
+
+    `step(row, column, lanes, first, state before, state after)` gives a register of results. On a GPU it gives one, and
+    a column stays with one thread through all the rows.
     """
     span = epilogue.span(gcd(epilogue.width, 128))
     lanes = vector_lanes(gcd(span, target().lanes))
@@ -106,47 +109,64 @@ def linear_attention(
     A guess's matrix is only ever in scratch memory, where its child goes on from it. Any other row that needs it
     makes it again from the slot and the updates, with the same arithmetic. An update is [head, (change, key, decay)].
     """
-    tile = gcd(value_size, vector_lanes(4 * target().lanes, 32))
-    span, lanes = epilogue.span(tile), vector_lanes(tile)
+    # Several registers hide the wait for each one's sum. Three or five divide the heads that four do not.
+    tile = max(gcd(value_size, vector_lanes(times * target().lanes, 32)) for times in (3, 4, 5))
+    span, lanes = epilogue.span(tile), vector_lanes(gcd(tile, target().lanes))
+    registers = range(0, vector_lanes(tile), lanes)  # where each starts, among the columns that a thread has of a tile
 
     def parts_of(update: Value, head: Value) -> tuple[Ptr[f32], Ptr[f32], Ptr[f32]]:
         changes = slots.updates[update] + head * (value_size + key_size + 1)
         return changes, changes + value_size, changes + value_size + key_size
 
-    def advance(old: Ptr[f32], new: Ptr[f32], element: Value, key: Ptr[f32], change: Value, kept: Value) -> Value:
-        state = fma(key[element], change, old.load(element * tile, lanes) * kept)
-        new.store(element * tile, state)
-        return state
+    def load(columns: Ptr[f32]) -> list[Value]:
+        return [columns.load(start, lanes) for start in registers]
+
+    def store(columns: Ptr[f32], numbers: list[Value]) -> None:
+        for start, register in zip(registers, numbers, strict=True):
+            columns.store(start, register)
+
+    def weighted_sum(weights: Ptr[f32], line: Callable[[Value], list[Value]]) -> list[Value]:
+        """Of the matrix's line for each key element."""
+        sums = [Var(full(0.0, f32, lanes)) for _ in registers]
+        for element in loop(key_size):
+            weight = weights[element]
+            for so_far, register in zip(sums, line(element), strict=True):
+                so_far.value = fma(weight, register, so_far.value)
+        return [each.value for each in sums]
+
+    def advance(
+        old: Ptr[f32], new: Ptr[f32], key: Ptr[f32], change: list[Value], kept: Value, element: Value
+    ) -> list[Value]:
+        factor, before = key[element], load(old + element * tile)
+        after = [fma(factor, each, state * kept) for each, state in zip(change, before, strict=True)]
+        store(new + element * tile, after)
+        return after
 
     def catch_up(row: Traced, column: Value, old: Ptr[f32], new: Ptr[f32], first_update: Value) -> Ptr[f32]:
         """The matrix that the row starts from, which is made in `new` unless `old` is it."""
         current = Var(old.address)
         with when(row.position == 0):
             for element in loop(key_size):
-                new.store(element * tile, full(0.0, f32, lanes))
+                store(new + element * tile, [full(0.0, f32, lanes) for _ in registers])
             current.value = new.address
         for index in loop(first_update, row.updates_stop):
             changes, key, decays = parts_of(slots.listed(index), column // value_size)
-            change, kept, before = changes.load(column % value_size, lanes), decays[0], pointer(current.value, f32)
+            change, kept, before = load(changes + column % value_size), decays[0], pointer(current.value, f32)
             for element in loop(key_size):
-                advance(before, new, element, key, change, kept)
+                advance(before, new, key, change, kept, element)
             current.value = new.address
         return pointer(current.value, f32)
 
-    def step(index: Value, column: Value, key_start: Value, kept: Value, old: Ptr[f32], new: Ptr[f32]) -> Value:
+    def step(index: Value, column: Value, key_start: Value, kept: Value, old: Ptr[f32], new: Ptr[f32]) -> list[Value]:
         query, key, head = queries[index] + key_start, keys[index] + key_start, column // value_size
-        change = values[index].load(column, lanes)
-        recalled, result = Var(full(0.0, f32, lanes)), Var(full(0.0, f32, lanes))
+        change = load(values[index] + column)
         if delta:
-            for element in loop(key_size):
-                recalled.value = fma(key[element], old.load(element * tile, lanes), recalled.value)
-            change = fma(recalled.value, -kept, change)
-        change *= rates[index][head]
+            recalled = weighted_sum(key, lambda element: load(old + element * tile))
+            change = [fma(known, -kept, value) for known, value in zip(recalled, change, strict=True)]
+        change = [each * rates[index][head] for each in change]
         with when(rows[index].update >= 0):
-            parts_of(rows[index].update, head)[0].store(column % value_size, change)
-        for element in loop(key_size):
-            result.value = fma(query[element], advance(old, new, element, key, change, kept), result.value)
-        return result.value
+            store(parts_of(rows[index].update, head)[0] + column % value_size, change)
+        return weighted_sum(query, partial(advance, old, new, key, change, kept))
 
     for item in parallel(epilogue.width // span, threads_for(tile)):
         results, guessed = scratch(f32, span), scratch(f32, span * key_size)
@@ -165,9 +185,9 @@ def linear_attention(
                     _, key, decays = parts_of(row.update, head)
                     decays[0] = kept
                     copy(key, keys[index] + key_start, key_size)
-                for offset in team_loop(0, tile, lanes):
+                for offset in team_loop(0, tile, vector_lanes(tile)):
                     column, place = item * span + start + offset, start * key_size + offset
                     before = catch_up(row, column, old + place, new + place, first_update)
-                    results.store(start + offset, step(index, column, key_start, kept, before, new + place))
+                    store(results + start + offset, step(index, column, key_start, kept, before, new + place))
             latest.value = where(is_guess, row.update, latest.value)
             epilogue.emit(buffers, index, item * span, span, from_memory(results))
