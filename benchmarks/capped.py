@@ -20,7 +20,7 @@ from common import add_llama_cpp, llama_cpp_version, medians, parser, print_sett
 import canter
 
 # Repacking would copy every expert into memory, and the cap would end the process.
-LLAMA_CPP = "--repack 0 --load-mode mmap --ubatch-size 1024"
+LLAMA_CPP = "--repack 0 --load-mode mmap --lazy-mode on --ubatch-size 1024"
 
 
 def time_canter(model, threads, prompt_tokens, max_tokens):

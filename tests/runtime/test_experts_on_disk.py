@@ -15,7 +15,7 @@ from canter.cli.inspect import inspect
 from canter.compiler import host_target
 from canter.compiler.language import Routine, Value, kernel, parallel
 from canter.devices.disk import DiskReader
-from canter.devices.ledger import Demand, Ledger
+from canter.devices.ledger import WORKING_BYTES, Demand, Ledger
 from canter.errors import ModelError, ResourceError
 from canter.graph import ops
 from canter.graph.batch import MAX_ROWS
@@ -27,7 +27,7 @@ from canter.models import open_model, trace
 from canter.quant import FORMATS, Weight
 from canter.runtime import Plan
 from canter.runtime.experts import ExpertSlots, expert_bytes, expert_stages
-from tests.decoding.test_draft_networks import with_head
+from tests.decoding.test_draft_networks import HEADS, with_head
 from tests.engine.driving import engine_of, graph_of, job, run
 from tests.kernels.guards import guarded
 from tests.kernels.running import TILINGS, assert_same_bits, given, launch
@@ -100,7 +100,7 @@ def test_every_family_gives_the_same_bits(name, reads, monkeypatch):
 
 @pytest.mark.slow
 def test_a_draft_head_follows_long_steps(reads):
-    graph, draft = with_head("qwen35moe")
+    graph, draft = with_head(HEADS / "qwen35moe")
     tokens = np.resize(TOKENS, MAX_ROWS + 100).tolist()
     with engine_of(graph) as engine:
         expected = results(engine, tokens)
@@ -180,13 +180,16 @@ def test_experts_stay_on_disk_only_if_they_do_not_fit():
         demand = Demand(20 * GB, expert_bytes=18 * GB, least_expert_bytes=GB // 20, **options)
         account = Ledger().open(demand, int(free * GB))
         assert demand.least_cache_bytes <= account.budget <= free * GB - account.weight_bytes
+        if account.expert_room and "device_bytes" not in options:
+            assert account.weight_bytes + account.ceiling() + WORKING_BYTES <= free * GB
         return account.expert_room
 
     assert room(22) is room(22, cache_bytes=99 * GB) is None
     assert room(99, device_bytes=16 * GB) > room(16)
     assert 11 * GB < room(16) == room(16, least_cache_bytes=GB) < 12 * GB
     assert 13 * GB < room(22, least_cache_bytes=4 * GB) < 14 * GB
-    assert room(2.1) == GB // 20
+    assert room(2.39) == GB // 20
+    assert Ledger().open(Demand(GB // 5, expert_bytes=GB // 6, least_expert_bytes=1), GB // 4).expert_room is None
 
 
 @pytest.mark.parametrize(("least", "reason"), [(1, "even with the experts on disk"), (None, "tensor parallelism")])

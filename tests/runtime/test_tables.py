@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -62,6 +64,19 @@ def test_many_shards_take_one_mapping_a_file_with_no_reading_ahead(tmp_path):
         mappings = Path("/proc/self/smaps").read_text().split(str(tmp_path))[1:]
         assert ["rr" in each.partition("VmFlags:")[2].splitlines()[0].split() for each in mappings] == [True, True]
         assert sum(str(tmp_path) in file.path for file in psutil.Process().open_files()) <= 4
+
+
+@posix_only
+def test_a_step_asks_for_its_rows_together_and_for_no_others(tmp_path, monkeypatch):
+    asked = []
+    spy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3)(lambda *arguments: asked.append(arguments) or 0)
+    monkeypatch.setattr("canter.runtime.store.advice_function", lambda: ctypes.cast(spy, ctypes.c_void_p).value)
+    table = on_disk(table_of(), tmp_path)
+    with loaded(ops.embed(table, ROWS, COLUMNS), ROWS) as read:
+        read(20)
+        for (page, length, advice), row in zip(asked, table.read()[:20], strict=True):
+            assert (page % mmap.PAGESIZE, advice) == (0, mmap.MADV_WILLNEED)
+            assert ctypes.string_at(page, length).endswith(row.tobytes())
 
 
 @posix_only

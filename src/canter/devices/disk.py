@@ -1,5 +1,6 @@
 """Reading many pieces of files at once, straight into memory."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -19,6 +20,11 @@ class DiskRead(NamedTuple):
     offset: int
     into: memoryview
     needed: int  # bytes; the file may end before the rest
+
+
+def advice_function() -> int:
+    """The address of `madvise`, or 0 on Windows."""
+    return 0 if sys.platform == "win32" else ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
 
 
 def bypass_cache(file: FileIO) -> None:

@@ -7,7 +7,7 @@ from typing import Protocol
 from canter.errors import ResourceError
 
 LEAST_IDLE_BYTES = 256 << 20
-PROCESS_BYTES = 256 << 20  # what the tokenizer and the compiler may yet take, after the free memory is measured
+WORKING_BYTES = 320 << 20  # what the tokenizer, the compiler and a step's buffers take after memory is measured
 
 
 class Holder(Protocol):
@@ -62,7 +62,7 @@ class Account:
 
     @property
     def fixed_bytes(self) -> int:
-        return self.weight_bytes + int(self.demand.committed_pools * self.budget)
+        return _loaded_bytes(self.demand, self.expert_room) + int(self.demand.committed_pools * self.budget)
 
     def ceiling(self) -> int:
         """The most that its cache may hold while the other models are idle."""
@@ -93,7 +93,7 @@ class Ledger:
         promised = sum(each.demand.least_cache_bytes for each in self._accounts if not each.demand.committed_pools)
         free = spare - max(promised, sum(holder.held_bytes for holder in self.sharing()))
         expert_room = _expert_room(demand, free)
-        if (needed := _weight_bytes(demand, expert_room)) > free:
+        if (needed := _loaded_bytes(demand, expert_room)) > free:
             raise ResourceError(
                 f"the weights need {needed / 1e9:.1f} GB{_about_experts(demand, expert_room)}, and"
                 f" {max(free, 0) / 1e9:.1f} GB is free: try a smaller model or GGUF, or --quantize q4_0 for float"
@@ -141,17 +141,28 @@ def _expert_room(demand: Demand, free: int) -> int | None:
     """Experts are all in memory if that leaves enough to work with. Otherwise they get most of what is left."""
     if demand.least_expert_bytes is None or demand.least_expert_bytes >= demand.expert_bytes:
         return None
-    left = free - (demand.weight_bytes - demand.expert_bytes) - (0 if demand.device_bytes else PROCESS_BYTES)
+    left = free - (demand.weight_bytes - demand.expert_bytes) - _working_bytes(demand)
     if _default_room(left - demand.expert_bytes) >= max(demand.least_cache_bytes, left // 48):
         return None
     cache = left // 9 if demand.cache_bytes is None else min(demand.cache_bytes, left // 2)
     cache = max(cache, math.ceil(demand.least_cache_bytes * max(demand.committed_pools, 1)))
     room = left - (cache + 1) * 3 // 2  # so that `_default_room` of the rest is the cache
+    if room < demand.least_expert_bytes and demand.weight_bytes <= free:
+        return None  # they are so small that the disk would not help
     return min(max(room, demand.least_expert_bytes), demand.expert_bytes)
 
 
 def _weight_bytes(demand: Demand, expert_room: int | None) -> int:
     return demand.weight_bytes if expert_room is None else demand.weight_bytes - demand.expert_bytes + expert_room
+
+
+def _loaded_bytes(demand: Demand, expert_room: int | None) -> int:
+    """Experts on disk leave no memory over, so what the process works with has to be counted too."""
+    return _weight_bytes(demand, expert_room) + (0 if expert_room is None else _working_bytes(demand))
+
+
+def _working_bytes(demand: Demand) -> int:
+    return 0 if demand.device_bytes else WORKING_BYTES
 
 
 def _about_experts(demand: Demand, expert_room: int | None) -> str:

@@ -27,8 +27,8 @@ def place_experts(plan: Plan, store: WeightStore, room: int | None) -> int:
     if room is None:
         return MAX_ROWS
     stages, row_bytes = expert_stages(plan), bytes_per_row(plan.stages, plan.graph)
-    # Longer steps may take a quarter of the room, but not where the logits of all their rows would be charged too.
-    spare = 0 if store.device.commits_reservations else min(room // 4, room - transit_bytes(stages))
+    # Longer steps may take a third of the room, but not where the logits of all their rows would be charged too.
+    spare = 0 if store.device.commits_reservations else min(room // 3, room - transit_bytes(stages))
     more_rows = min(spare // row_bytes // MAX_ROWS * MAX_ROWS, MOST_PROMPT_ROWS - MAX_ROWS)
     logger.warning(
         "The experts take %.1f GB and have %.1f GB of memory, so they are read from disk as they are chosen.",

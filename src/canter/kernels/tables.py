@@ -1,13 +1,18 @@
 """Looking rows up in a table: in one that lies as its file stores it, or in a packed matrix."""
 
+import mmap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from canter.compiler.language import *
+from canter.compiler.target import CUDA
 from canter.graph.batch import Row
 from canter.kernels.epilogue import Epilogue, from_memory
 from canter.kernels.panels import STRIP, Packed, PackedBlock
 from canter.quant import Float, Format, Quantized
+
+REQUESTED = 16  # embeddings that are asked of the disk together
+_MADV_WILLNEED = 3
 
 
 class Shard(NamedTuple):
@@ -16,6 +21,7 @@ class Shard(NamedTuple):
     first: int
     stop: int
     address: int
+    advise: int  # the address of `madvise` if the rows are mapped from a file and the system has it, or else 0
 
 
 class StoredBlock(PackedBlock):
@@ -30,13 +36,27 @@ class StoredBlock(PackedBlock):
 
 def read_row(shards: Table[Shard], index: Value, values: Ptr[f32], *, format: Format, columns: int) -> None:
     """Decode a row of a table from `WeightStore.table` into `values`. The row must exist."""
+    _, start = _locate(shards, index, format.row_bytes(columns))
+    for block in team_loop(columns // format.size):
+        _decode(format, StoredBlock(format, start + block * format.block_bytes, 0, 1), values + block * format.size)
+
+
+def request_row(shards: Table[Shard], index: Value, *, format: Format, columns: int) -> None:
+    """Have the system start reading a row, so that the disk works on several while `read_row` waits for the first."""
+    if target() is not CUDA:
+        shard, start = _locate(shards, index, format.row_bytes(columns))
+        margin = start.address % mmap.PAGESIZE
+        with when(shard.advise != 0):  # its three arguments take the places of a kernel's
+            page, advice = pointer(start.address - margin, i64), pointer(full(_MADV_WILLNEED, i64), u8)
+            Routine(shard.advise).launch(page, margin + format.row_bytes(columns), advice)
+
+
+def _locate(shards: Table[Shard], index: Value, row_bytes: int) -> tuple[Traced, Ptr[u8]]:
     found = Var(0)
     with repeat_while(lambda: shards[found.value].stop <= index):
         found.value += 1
     shard = shards[found.value]
-    start = pointer(shard.address, u8) + (index - shard.first) * format.row_bytes(columns)
-    for block in team_loop(columns // format.size):
-        _decode(format, StoredBlock(format, start + block * format.block_bytes, 0, 1), values + block * format.size)
+    return shard, pointer(shard.address, u8) + (index - shard.first) * row_bytes
 
 
 @kernel
@@ -45,6 +65,9 @@ def embed(
     *, format: Format, by_position: bool, epilogue: Epilogue, held: range | None = None,
 ) -> None:  # fmt: skip
     for row in parallel(count[0], threads_for(epilogue.width // 32)):
+        with when(row % REQUESTED == 0):
+            for later in loop(row, minimum(row + REQUESTED, count[0])):
+                request_row(shards, _index(rows[later], by_position, held), format=format, columns=epilogue.width)
         values = scratch(f32, epilogue.width)
         read_row(shards, _index(rows[row], by_position, held), values, format=format, columns=epilogue.width)
         epilogue.emit(buffers, row, 0, epilogue.width, from_memory(values))

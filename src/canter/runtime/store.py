@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from canter.compiler.target import CUDA
 from canter.devices.device import Device, Launch, Stream
+from canter.devices.disk import advice_function
 from canter.errors import ModelError
 from canter.kernels.by_device import kernels_for
 from canter.kernels.matrices import pack, quantize
@@ -74,8 +75,9 @@ class WeightStore:
         if weight not in self._tables:
             sizes = [extent.size for extent in weight.extents] or [weight.nbytes]
             bounds = pairwise(accumulate((size * weight.rows // weight.nbytes for size in sizes), initial=0))
-            addresses = self._map(weight.extents) if weight.extents and reads_files(self.device) else self._copy(weight)
-            shards = [Shard(*rows, address) for rows, address in zip(bounds, addresses, strict=True)]
+            mapped = weight.extents and reads_files(self.device)
+            addresses, advise = (self._map(weight.extents), advice_function()) if mapped else (self._copy(weight), 0)
+            shards = [Shard(*rows, address, advise) for rows, address in zip(bounds, addresses, strict=True)]
             self._tables[weight] = self.vector(shards, np.int64)
         return self._tables[weight]
 
