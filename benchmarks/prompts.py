@@ -61,5 +61,8 @@ class Tally:
         return sorted({group for group, _ in self._sums}, key=lambda group: (group == EDITING, group == ALL, group))
 
     def rate(self, group, engine, per="seconds"):
+        return self.ratio(group, engine, "tokens", per)
+
+    def ratio(self, group, engine, amount, per):
         sums = self._sums[group, engine]
-        return sums["tokens"] / sums[per] if sums["tokens"] and sums[per] else float("nan")
+        return sums[amount] / sums[per] if sums[amount] and sums[per] else float("nan")

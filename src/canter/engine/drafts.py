@@ -28,7 +28,7 @@ from canter.runtime.fusion import fuse
 
 _CONTEXTS = 2  # that a draft model's cache has room for
 _MEMORY_SHARE = 8  # and it takes at most one part in so many of the memory
-LEAST_COMMON_TOKENS = 16_384
+LEAST_COMMON_TOKENS = 24_000
 _COMMON_SHARE = 5  # one token in so many counts as common
 _OUTPUT_SHARE = 5  # an output matrix is worth cutting if it is more than one part in so many of the weights
 
