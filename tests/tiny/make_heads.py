@@ -6,7 +6,6 @@ python -m tests.tiny.make_heads PATH_TO_LLAMA_CPP PATH_TO_ITS_BINARIES [NAME ...
 import json
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,8 +15,9 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.tiny import HERE, VOCABULARY
-from tests.tiny.heads import FIRST_GUESSES, HEAD_TOKENS, HEADS
+from tests.tiny import VOCABULARY
+from tests.tiny.heads import HEADS
+from tests.tiny.llama_cpp_heads import LlamaCpp
 from tests.tiny.make import LATENT, QWEN35, randomize, shape, write_json, write_tokenizer
 
 WIDTH = 32
@@ -90,19 +90,6 @@ def convert(folder, output, *, mtp_only=False, **options):
     converter(folder, gguf.LlamaFileType.MOSTLY_BF16, output, model_name=output.stem, **options).write()
 
 
-def llama_cpp_logits(target, head):
-    """From float32 copies of the files, since llama.cpp rounds the activations that meet bfloat16 weights."""
-    with tempfile.TemporaryDirectory() as scratch:
-        driver, files = f"{scratch}/driver", [f"{scratch}/target.gguf", f"{scratch}/head.gguf"]
-        includes = [f"-I{LLAMA_CPP}/include", f"-I{LLAMA_CPP}/ggml/include"]
-        linking = [f"-L{BINARIES}", "-lllama", f"-Wl,-rpath,{BINARIES}"]
-        subprocess.run(["c++", HERE / "run_head.cpp", "-o", driver, *includes, *linking], check=True)
-        for stored, copy in zip((target, head), files, strict=True):
-            subprocess.run([f"{BINARIES}/llama-quantize", stored, copy, "F32"], check=True, capture_output=True)
-        written = subprocess.check_output([driver, *files, *map(str, [FIRST_GUESSES, *HEAD_TOKENS])])
-    return np.frombuffer(written, np.float32).reshape(-1, VOCABULARY).astype(np.float16)
-
-
 def make_mtp(name):
     """The head's layer has the tensors of the model's last, drawn afresh."""
     folder, number = HEADS / name, MTP[name]["num_hidden_layers"]
@@ -127,7 +114,7 @@ def make_mtp(name):
     convert(folder, folder / "model.gguf")
     if name == "qwen35":
         convert(folder, HEADS / "mtp-qwen35.gguf", mtp_only=True)
-    np.save(folder / "guesses.npy", llama_cpp_logits(folder / "model.gguf", folder / "model.gguf"))
+    np.save(folder / "guesses.npy", ORACLE.guesses(folder / "model.gguf", folder / "model.gguf"))
 
 
 def eagle_tensors(layer):
@@ -163,12 +150,13 @@ def make_eagles(scratch):
             tensors["input_norm.weight"] = vector(1, 3 * WIDTH)
         save(tensors, folder)
         convert(folder, folder / "model.gguf", target_model_dir=target)
-        np.save(folder / "guesses.npy", llama_cpp_logits(HEADS / "qwen3.gguf", folder / "model.gguf"))
+        np.save(folder / "guesses.npy", ORACLE.guesses(HEADS / "qwen3.gguf", folder / "model.gguf"))
 
 
 if __name__ == "__main__":
     LLAMA_CPP, BINARIES, *names = sys.argv[1:]
     sys.path[:0] = [LLAMA_CPP, f"{LLAMA_CPP}/gguf-py"]
+    ORACLE = LlamaCpp(LLAMA_CPP, BINARIES)
     for name in MTP:
         if name in names or not names:
             make_mtp(name)
