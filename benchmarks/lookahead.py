@@ -9,6 +9,8 @@ from common import in_turn, parser, print_setting, print_table, times
 import canter
 from canter.api.protocol import Chat, Request
 
+MODES = ["auto", "jacobi", "draft"]  # the last is `auto` with a draft network
+
 
 def alone(llm, batch, **options):
     """The first token comes from the prefill, so it is not counted."""
@@ -36,9 +38,12 @@ def together(llm, batch, **options):
 def measure(model, temperature, workload, given):
     """Each table loads the model afresh, since `auto` learns from what it sees."""
     tally, modes = prompts.Tally(), ["off", *given.modes]
+    settings = {mode: {"lookahead": mode, "draft": None} for mode in modes} | {"draft": {"draft": given.draft}}
     answer = alone if given.streams == 1 else together
     with ExitStack() as stack:
-        llms = {mode: stack.enter_context(canter.load(model, threads=given.threads, lookahead=mode)) for mode in modes}
+        llms = {
+            mode: stack.enter_context(canter.load(model, threads=given.threads, **settings[mode])) for mode in modes
+        }
         for llm in llms.values():
             llm.generate("Hello", max_tokens=8, temperature=temperature)
         for turn, start in enumerate(range(0, len(workload), given.streams)):
@@ -57,7 +62,8 @@ def measure(model, temperature, workload, given):
 def main():
     made = parser(__doc__, rounds=False)
     prompts.add_arguments(made)
-    made.add_argument("--modes", nargs="+", choices=["auto", "jacobi"], default=["auto", "jacobi"], help="beside off")
+    made.add_argument("--modes", nargs="+", choices=MODES, default=["auto", "jacobi"], help="beside off")
+    made.add_argument("--draft", default="auto", help="for the mode `draft`; by default, the model's own head")
     made.add_argument("--streams", type=int, default=1, help="prompts that run together")
     given = made.parse_args()
     workload = prompts.read(given)
