@@ -4,6 +4,7 @@ import threading
 
 from canter.api.llm import LLM
 from canter.api.preprocessor import Preprocessor
+from canter.api.protocol import ModelInfo
 from canter.checkpoint import GenerationConfig
 from canter.decoding.job import Token, Usage
 from canter.decoding.limits import Limits
@@ -85,7 +86,8 @@ def scripted(*steps, template=CHATML, paced=False, defaults=None, tokenizer=None
     steps = [tokenizer.encode(step) if isinstance(step, str) else step for step in steps]
     engine = ScriptedEngine(steps, len(tokenizer), paced)
     template = template and ChatTemplate(template, tokenizer)
-    return LLM(engine, Preprocessor(engine.limits, tokenizer, template, defaults or GenerationConfig()), None)
+    info = ModelInfo("scripted", "llama", 1, "F32", 1, engine.limits.context, len(tokenizer), None, False, False)
+    return LLM(engine, Preprocessor(engine.limits, tokenizer, template, defaults or GenerationConfig()), info)
 
 
 def one_by_one(text):

@@ -80,7 +80,7 @@ def test_a_missing_pre_tokenizer_is_guessed_and_logged(caplog, architecture, gue
     ("changes", "error", "words"),
     [
         ({"pre": "martian"}, UnsupportedError, "martian"),
-        ({"model": "bert"}, UnsupportedError, "bert"),
+        ({"model": "rwkv"}, UnsupportedError, "rwkv"),
         ({"merges": None}, ModelError, "tokenizer.ggml.merges is missing"),
         ({"tokens": 7}, ModelError, "tokenizer.ggml.tokens"),
         ({"token_type": np.ones(3)}, ModelError, "token_type has 3 values"),

@@ -1,11 +1,15 @@
 """The half of a `Backend` that deals in text, and so needs no weights."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from canter.api.preprocessor import Preprocessor
-from canter.api.protocol import Chat, Completion, ModelInfo, PreparedRequest, Request
+from canter.api.protocol import Chat, Completion, EmbedRequest, ModelInfo, PreparedRequest, Request, RerankRequest
 from canter.api.values import token_ids
 from canter.errors import RequestError
+
+if TYPE_CHECKING:
+    from canter.api.encoding import PreparedTexts
 
 # Text that is only counted may be longer than the context, but tokenizing takes some 300 bytes a token.
 _MAX_COUNTED = 2**18
@@ -18,9 +22,16 @@ class Frontend:
         self.info = info
 
     def prepare(self, request: Request) -> PreparedRequest:
+        self.info.require("generate")
         return self.preprocessor.prepare(request)
 
+    def prepare_texts(self, request: EmbedRequest | RerankRequest) -> "PreparedTexts":
+        from canter.api.encoding import prepare_texts
+
+        return prepare_texts(request, self.tokenizer, self.info)
+
     def count(self, given: Chat | Completion) -> int:
+        self.info.require("generate")
         return len(self.preprocessor.render(given, self._countable)[0])
 
     def tokenize(self, text: str, add_special: bool = False) -> list[int]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
@@ -11,7 +11,19 @@ from numpy.typing import NDArray
 from canter.api.frontend import Frontend
 from canter.api.options import Options
 from canter.api.preprocessor import Preprocessor
-from canter.api.protocol import Chat, Chunk, Completion, Effort, Message, ModelInfo, PreparedRequest, Request, Tool
+from canter.api.protocol import (
+    Chat,
+    Chunk,
+    Completion,
+    Effort,
+    EmbedRequest,
+    Message,
+    ModelInfo,
+    PreparedRequest,
+    Request,
+    RerankRequest,
+    Tool,
+)
 from canter.api.results import Result, merge
 from canter.api.running import running
 from canter.api.values import token_ids
@@ -19,7 +31,10 @@ from canter.decoding.job import Load
 from canter.errors import RequestError
 
 if TYPE_CHECKING:
+    from canter.api.encoding import PreparedTexts
+    from canter.decoding.limits import Limits
     from canter.engine import Engine
+    from canter.engine.encoder import Encoder
     from canter.parallel.leader import Split
 
 
@@ -40,11 +55,20 @@ class LLM(Frontend):
     """Made by `canter.load`. Safe to call from many threads: concurrent calls are batched."""
 
     def __init__(
-        self, engine: "Engine", preprocessor: Preprocessor, info: ModelInfo, split: "Split | None" = None
+        self, model: "Engine | Encoder", preprocessor: Preprocessor, info: ModelInfo, split: "Split | None" = None
     ) -> None:
         super().__init__(preprocessor, info)
-        self.engine, self.split = engine, split
-        weakref.finalize(self, engine.close, wait=False)  # the host would keep a model that was dropped in memory
+        self.split, self._model = split, model
+        weakref.finalize(self, model.close, wait=False)  # the host would keep a model that was dropped in memory
+
+    @property
+    def limits(self) -> "Limits":
+        return self._model.limits
+
+    @property
+    def engine(self) -> "Engine":
+        self.info.require("generate")
+        return cast("Engine", self._model)
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Result:
         """Continue text or token ids, with no chat template."""
@@ -93,18 +117,42 @@ class LLM(Frontend):
             async for chunk in chunks:
                 yield chunk
 
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        dimensions: int | None = None,
+        prompt: str | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """A vector for each text, as [len(texts), width], pooled and normalized as the model's own files say.
+
+        `dimensions` keeps the first so many, and gives them a length of 1. `prompt` names one of the model's stored
+        prefixes. A text that is too long is refused, unless `truncate` asks for it to be cut.
+        """
+        return self.blocking_encode(self.prepare_texts(EmbedRequest(texts, dimensions, prompt, truncate)))
+
+    def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> NDArray[np.float32]:
+        """The model's raw score for each document, in their order. The higher it is, the better the match."""
+        return self.blocking_encode(self.prepare_texts(RerankRequest(query, documents, truncate)))[:, 0]
+
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, as [len(ids), vocabulary]."""
         return self.engine.logits(token_ids("ids", ids))
 
     def warm_up(self) -> None:
         """Do now what early requests would otherwise wait for."""
-        self.preprocessor.warm_up()
-        self.generate([0], max_tokens=2)
+        if self.info.task == "generate":
+            self.preprocessor.warm_up()
+            self.generate([0], max_tokens=2)
+            return
+        self.tokenizer.prepare()
+        request = EmbedRequest([[0]], truncate=True) if self.info.task == "embed" else RerankRequest("", [""], True)
+        with suppress(RequestError):  # a context too short for it is left for the requests that it concerns
+            self.blocking_encode(self.prepare_texts(request))
 
     def close(self) -> None:
         """Free the model. Calls that are still running raise an error."""
-        self.engine.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -138,8 +186,22 @@ class LLM(Frontend):
                 samples[chunk.index].append(chunk)
         return [Result.of(merge(sample), logprobs=logprobs) for sample, logprobs in zip(samples, scored, strict=True)]
 
+    async def encode(self, prepared: "PreparedTexts") -> NDArray[np.float32]:
+        """See `Backend`."""
+        import asyncio
+
+        return await asyncio.wrap_future(cast("Encoder", self._model).submit(prepared.texts, prepared.finish))
+
+    def blocking_encode(self, prepared: "PreparedTexts") -> NDArray[np.float32]:
+        """`encode`, for a caller with no event loop."""
+        result = cast("Encoder", self._model).submit(prepared.texts, prepared.finish)
+        try:
+            return result.result()
+        finally:
+            result.cancel()
+
     def load(self) -> Load:
-        return self.engine.load()
+        return self._model.load()
 
 
 def _chat_request(messages: Sequence[Message], tools: Sequence[Tool] | None, keywords: Mapping[str, Any]) -> Request:

@@ -47,6 +47,10 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
     from canter.models import open_model
 
     opened = open_model(name, progress=progress)
+    if not opened.generates:
+        from canter.api.encoder import load_encoder
+
+        return load_encoder(opened, options)
     with ThreadPoolExecutor(1, "canter-text") as pool:
         text = pool.submit(open_dialogue, opened.text, options["chat_template"])
         # Imported here: `load_tokenizer` needs no compiler, and the tokenizer loads meanwhile.

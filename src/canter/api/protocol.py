@@ -1,23 +1,34 @@
 """A request in, events out: all that a server needs of a model."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from canter.api.options import Options
 from canter.decoding.constraints import Constraint
 from canter.decoding.job import Job, Load, Token, Usage
+from canter.errors import RequestError
 from canter.text.answer import AnswerFormat
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from canter.api.encoding import PreparedTexts
+    from canter.text.passages import PassageFormat
 
 Message: TypeAlias = Mapping[str, Any]  # OpenAI's chat shape, with `reasoning_content`
 Tool: TypeAlias = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters", "strict"}}
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Task: TypeAlias = Literal["generate", "embed", "rerank"]
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+_MODELS_FOR = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a reranker"}
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Text or token ids to continue, with no template."""
+    """WholeText or token ids to continue, with no template."""
 
     prompt: str | Sequence[int]
     suffix: str | None = None  # fill in the middle
@@ -62,6 +73,23 @@ class PreparedRequest:
 
 
 @dataclass(frozen=True)
+class EmbedRequest:
+    texts: Iterable[str | Sequence[int]]
+    dimensions: int | None = None
+    prompt: str | None = None  # the name of one of the model's stored prefixes
+    truncate: bool = False
+    normalize: bool = False  # even if the model's files do not say so
+    field: str = "texts"  # what errors call the texts
+
+
+@dataclass(frozen=True)
+class RerankRequest:
+    query: str
+    documents: Iterable[str]
+    truncate: bool = False
+
+
+@dataclass(frozen=True)
 class ToolCallDelta:
     """A call's first delta has its id and name; the pieces of `arguments` join into JSON."""
 
@@ -98,6 +126,14 @@ class ModelInfo:
     chat_template: str | None
     reasons: bool  # whether its answers can begin with reasoning
     fills_in_middle: bool
+    task: Task = "generate"
+    dimensions: int | None = None  # the length of an embedder's vectors; 1 for a reranker
+    passage_format: "PassageFormat | None" = None  # of those two
+
+    def require(self, task: Task) -> None:
+        if task != self.task:
+            own, needed = _MODELS_FOR[self.task], _MODELS_FOR[task]
+            raise RequestError(f"{self.name} is {own}, and cannot {task}: that takes {needed}", "model")
 
 
 class Backend(Protocol):
@@ -114,6 +150,12 @@ class Backend(Protocol):
 
         With `paced`, steps that come in quick succession are one chunk. A sample's first and last never wait.
         """
+
+    def prepare_texts(self, request: EmbedRequest | RerankRequest) -> "PreparedTexts":
+        """As `prepare`."""
+
+    async def encode(self, prepared: "PreparedTexts") -> "NDArray[np.float32]":
+        """A row for each text: its vector, or its score. Cancelling the call cancels the work."""
 
     def count(self, given: Completion | Chat) -> int:
         """The length of the prompt in tokens, even if it is beyond the context."""

@@ -11,12 +11,15 @@ from canter.checkpoint.files import read_json
 from canter.checkpoint.generation import GenerationConfig
 from canter.checkpoint.gguf_file import GgufFile, read_weights
 from canter.checkpoint.hub import FindSidecar
+from canter.checkpoint.hub.names import MODULES
 from canter.checkpoint.metadata import Metadata
 from canter.checkpoint.safetensors_file import ADAPTER, adapter_refusal, read_folder
 from canter.checkpoint.source import GgufText, HubText
 from canter.errors import ModelError, UnsupportedError
 from canter.quant import Weight
 from canter.quant.integers import INTEGERS
+
+GGUF_POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,15 @@ class HubCheckpoint:
     @property
     def text(self) -> HubText:
         return HubText(self.folder)
+
+    @property
+    def pools(self) -> bool:
+        """Whether it makes one vector or score of a text, whatever its architecture."""
+        return (self.folder / MODULES).exists()
+
+    @property
+    def classifies(self) -> bool:
+        return "ForSequenceClassification" in str(self.keys.raw("architectures"))
 
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
         """The tensors whose names are `wanted`. The others may be of any format."""
@@ -105,6 +117,11 @@ class GgufCheckpoint:
     @property
     def text(self) -> GgufText:
         return GgufText(self.keys.values)
+
+    @property
+    def pools(self) -> bool:
+        """Whether it makes one vector or score of a text, whatever its architecture."""
+        return self.keys.raw(f"{self.architecture}.pooling_type") in tuple(GGUF_POOLINGS)
 
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, Weight]:
         """The tensors whose names are `wanted`. The others may be of any format."""

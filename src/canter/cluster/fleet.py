@@ -9,9 +9,13 @@ from contextlib import aclosing
 from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from canter.api.encoding import PreparedTexts
 from canter.api.protocol import Chunk, PreparedRequest
 from canter.api.running import Mailbox
-from canter.cluster.link import Link, Remote
+from canter.cluster.link import Inbox, Link, Remote
 from canter.cluster.replay import Transcript
 from canter.cluster.replica import Description
 from canter.cluster.routing import Router
@@ -20,6 +24,7 @@ from canter.errors import CanterError, ResourceError
 
 _ATTEMPTS = 3  # a request that kills its replica must not go on to kill them all for ever
 _OUTAGE_SECONDS = 120.0  # how long a request waits for any replica
+_ALL_DIED = f"{_ATTEMPTS} replicas in turn died while they were answering this request"
 
 T = TypeVar("T")
 
@@ -54,6 +59,10 @@ class Fleet:
         finally:
             if mailbox.unfinished:  # otherwise it is ending by itself, and the replica need not be told
                 work.cancel()
+
+    async def encode(self, prepared: PreparedTexts) -> NDArray[np.float32]:
+        pickled = await asyncio.to_thread(pickle.dumps, prepared)
+        return await asyncio.wrap_future(self._spawn(self._encode(pickled, len(prepared.texts))))
 
     def load(self) -> Load:
         loads = [astuple(link.load) for link in self._links]
@@ -108,21 +117,35 @@ class Fleet:
                 loads = {link.index: link.samples for link in self._links if link.up}
                 chosen = self._links[self._router.route(prepared.job.prompt, loads, prepared.job.salt)]
                 with chosen.running(pickled, stream, prepared.n) as inbox:
-                    while item := await inbox.get():
-                        if isinstance(item, Exception):
-                            raise item
+                    while (item := await _next(inbox)) is not None:
+                        assert isinstance(item, Chunk)
                         if news := transcripts[item.index].news(item):
                             post(news)
                         if item.finish_reason and all(transcript.finished for transcript in transcripts):
                             return
                 for transcript in transcripts:
                     transcript.rewind()
-            raise ResourceError(f"{_ATTEMPTS} replicas in turn died while they were answering this request")
+            raise ResourceError(_ALL_DIED)
         except Exception as error:
             post(error)
         except asyncio.CancelledError:  # a caller who cancels has stopped reading
             post(CanterError("the replicas were closed before the answer was finished"))
             raise
+
+    async def _encode(self, pickled: bytes, texts: int) -> NDArray[np.float32]:
+        for _ in range(_ATTEMPTS):
+            await self._until(lambda: any(link.up for link in self._links))
+            chosen = min((link for link in self._links if link.up), key=lambda link: link.samples)
+            with chosen.running(pickled, False, texts) as inbox:
+                if isinstance(rows := await _next(inbox), np.ndarray):
+                    return rows
+        raise ResourceError(_ALL_DIED)
+
+
+async def _next(inbox: Inbox) -> Chunk | NDArray[np.float32] | None:
+    if isinstance(item := await inbox.get(), Exception):
+        raise item
+    return item
 
 
 async def _open(remote: Remote) -> Description:

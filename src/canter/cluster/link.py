@@ -10,8 +10,7 @@ from itertools import count
 from typing import Protocol, TypeAlias
 
 from canter.api.logs import plain_text
-from canter.api.protocol import Chunk
-from canter.cluster.replica import HEARTBEAT_SECONDS, Command, Commands, Description, Report
+from canter.cluster.replica import HEARTBEAT_SECONDS, Command, Commands, Description, Item, Report
 from canter.decoding.job import Load
 from canter.errors import CanterError, ResourceError
 
@@ -21,7 +20,7 @@ logger.addFilter(plain_text)
 _SILENCE_SECONDS = 15 * HEARTBEAT_SECONDS  # a host that has vanished closes no connection
 _RETRY_SECONDS = 1.0
 
-Inbox: TypeAlias = asyncio.Queue[Chunk | Exception | None]  # None says that the replica was lost
+Inbox: TypeAlias = asyncio.Queue[Item | None]  # None says that the replica was lost
 
 
 class Remote(Protocol):

@@ -7,6 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from canter.api.encoding import PreparedTexts
 from canter.api.frontend import Frontend
 from canter.api.loading import open_dialogue
 from canter.api.preprocessor import Preprocessor
@@ -30,6 +34,9 @@ class Cluster(Frontend):
         self, prepared: PreparedRequest, *, stream: bool = True, paced: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         return self._fleet.chunks(prepared, stream, paced)
+
+    async def encode(self, prepared: PreparedTexts) -> NDArray[np.float32]:
+        return await self._fleet.encode(prepared)
 
     def load(self) -> Load:
         return self._fleet.load()
@@ -57,5 +64,6 @@ def open_cluster(
 
         with deployed(model, replicas, options) as remotes, closing(Fleet(remotes)) as fleet:
             preprocessor = Preprocessor(fleet.limits, tokenizer, template, opened.generation)
-            preprocessor.warm_up()
+            if opened.generates:
+                preprocessor.warm_up()
             yield Cluster(preprocessor, fleet)

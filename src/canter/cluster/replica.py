@@ -8,6 +8,9 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from canter.api.llm import LLM
 from canter.api.protocol import Chunk, ModelInfo, PreparedRequest
 from canter.api.threads import GrammarPools, ThreadPool
@@ -18,7 +21,8 @@ from canter.errors import CanterError
 HEARTBEAT_SECONDS = 1.0
 _PAUSE_SECONDS = 0.02  # after a report, so that a fast model's tokens travel together
 
-Command: TypeAlias = tuple[bytes, bool] | None  # a pickled `PreparedRequest` and `stream`, or None to cancel
+Command: TypeAlias = tuple[bytes, bool] | None  # a prepared request, pickled, and `stream`; or None to cancel
+Item: TypeAlias = Chunk | NDArray[np.float32] | Exception  # an array is all that an embedder or reranker answers
 Commands: TypeAlias = Mapping[int, Command]  # by each request's key
 
 
@@ -32,7 +36,7 @@ class Description:
 @dataclass(frozen=True)
 class Report:
     load: Load
-    items: list[tuple[int, Chunk | Exception]]  # each with its request's key
+    items: list[tuple[int, Item]]  # each with its request's key
 
 
 class Replica:
@@ -49,7 +53,7 @@ class Replica:
                 llm = self._llm = self._llm or await asyncio.to_thread(self._load)
             except CanterError as error:
                 return error
-        return Description(llm.info, llm.engine.limits, llm.load())
+        return Description(llm.info, llm.limits, llm.load())
 
     async def reports(self, session: str) -> AsyncGenerator[Report, None]:
         """The first comes at once. When the stream ends, or another begins, its work is cancelled."""
@@ -76,7 +80,7 @@ class _Session:
         self.name: str | None = name
         self._llm = llm
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._items: list[tuple[int, Chunk | Exception]] = []
+        self._items: list[tuple[int, Item]] = []
         self._news, self._wanted = asyncio.Event(), asyncio.Event()
         self._plain, self._grammars = ThreadPool(2), GrammarPools()
 
@@ -105,6 +109,9 @@ class _Session:
     async def _run(self, key: int, pickled: bytes, stream: bool) -> None:
         try:
             prepared = pickle.loads(pickled)
+            if not isinstance(prepared, PreparedRequest):
+                self._post(key, await self._llm.encode(prepared))
+                return
             prepared = await self._pool(prepared).run(self._llm.preprocessor.with_constraint, prepared)
             async with aclosing(self._llm.chunks(prepared, stream=stream)) as chunks:
                 async for chunk in chunks:
@@ -121,6 +128,6 @@ class _Session:
         tools = prepared.answer_format.tools
         return self._grammars.pool_for(prepared.rule, tools and tools.functions)
 
-    def _post(self, key: int, item: Chunk | Exception) -> None:
+    def _post(self, key: int, item: Item) -> None:
         self._items.append((key, item))
         self._news.set()

@@ -1,12 +1,7 @@
 """A model that generates, as other threads see it."""
 
-import atexit
-import os
-import threading
 from collections import abc
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +12,15 @@ from canter.decoding.limits import Limits
 from canter.decoding.sampler import Sampler
 from canter.decoding.sequence import Sequence
 from canter.devices.host import Host
+from canter.engine.hosted import HostedModel
 from canter.engine.stepper import Stepper
 from canter.errors import CanterError
 from canter.lookahead.drafter import Drafter
 from canter.runtime import Runner
 from canter.runtime.recorder import Recorder
 
-T = TypeVar("T")
 
-
-class Engine:
-    """Every method may be called from any thread. The work is done on the host's, in turn with its other models."""
-
+class Engine(HostedModel):
     def __init__(
         self,
         *,
@@ -40,17 +32,12 @@ class Engine:
         limits: Limits,
         resources: ExitStack,
     ) -> None:
-        """It takes over `resources`, and closes them last."""
-        self.host, self.limits = host, limits
+        self.limits = limits
         self.threads, self.target = runner.device.threads, runner.device.target.name
         self.weight_bytes = cache.account.weight_bytes
         self._stepper = Stepper(runner, sampler, cache, drafter, wake=lambda: host.post(lambda: None))
         self._scheduler, self._cache = self._stepper.scheduler, cache
-        self._lock, self._closing, self._process = threading.RLock(), False, os.getpid()
-        self._closed: Future[None] = Future()
-        self._resources = resources.pop_all()
-        host.post(self._begin)
-        atexit.register(self.close)  # the interpreter must not free memory under a running kernel
+        super().__init__(host, resources)
 
     def submit(self, sequences: abc.Iterable[Sequence]) -> None:
         """Those whose jobs name no group form one."""
@@ -99,50 +86,13 @@ class Engine:
             preemptions=self._scheduler.preemptions,
         )
 
-    def close(self, *, wait: bool = True) -> None:
-        """Fail the sequences that are left, and give the memory back.
-
-        A finalizer must not `wait`: it may have interrupted any thread, with any lock held.
-        """
-        if self._process != os.getpid():
-            return
-        with self._lock:
-            if not self._closing:
-                self._closing = True
-                self.host.post(self._end)
-        if wait and not self.host.is_current():
-            self._closed.result()
-            self.host.join()
-
-    def _post(self, function: abc.Callable[[], T]) -> Future[T]:
-        result: Future[T] = Future()
-
-        def command() -> None:
-            try:
-                result.set_result(function())
-            except Exception as error:
-                result.set_exception(error)
-
-        if self._process != os.getpid():
-            raise CanterError("a model's threads do not survive a fork: load it in the process that uses it")
-        with self._lock:
-            if self._closing:
-                raise CanterError("the model has been closed")
-            self.host.post(command)
-        return result
-
     def _begin(self) -> None:
         self._cache.account.holder = self._cache
         self.host.steppers.append(self._stepper.step)
 
-    def _end(self) -> None:
-        try:
-            with self._resources:
-                self.host.steppers.remove(self._stepper.step)
-                self._stepper.end_all(CanterError("the model was closed"))
-                self._stepper.close()
-                self._cache.clear()
-                del self._stepper  # and with it the addresses, which Windows charges for: a closed model may be kept
-        finally:
-            atexit.unregister(self.close)
-            self._closed.set_result(None)
+    def _stop(self) -> None:
+        self.host.steppers.remove(self._stepper.step)
+        self._stepper.end_all(CanterError("the model was closed"))
+        self._stepper.close()
+        self._cache.clear()
+        del self._stepper  # and with it the addresses, which Windows charges for: a closed model may be kept

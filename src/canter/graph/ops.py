@@ -382,6 +382,11 @@ def gelu(x: Tensor) -> Tensor:
     return _apply("gelu", x)
 
 
+def erf_gelu(x: Tensor) -> Tensor:
+    """The exact form."""
+    return _apply("erf_gelu", x)
+
+
 def squared_relu(x: Tensor) -> Tensor:
     return _apply("squared_relu", x)
 

@@ -1,5 +1,6 @@
 """What each op means, in NumPy, on one whole sequence. Tests hold the kernels to this."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -25,6 +26,7 @@ from canter.graph.ops import (
 from canter.graph.sparse import ChooseBlocks, SparseAttention
 from canter.graph.streams import LEAST_MATCH, MatchStreams, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Function, Input, Tensor, Vector, Wanted, in_order
+from canter.graph.texts import Pooling, Rotate, TextAttention
 from canter.quant.decode import decode
 
 Array: TypeAlias = NDArray[np.float32]
@@ -36,6 +38,7 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "at_least": np.maximum,
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
+    "erf_gelu": lambda x: 0.5 * x * np.vectorize(math.erfc)(-x / 2**0.5),
     "sigmoid": lambda x: _sigmoid(x),
     "tanh": np.tanh,
     "exp": np.exp,
@@ -110,6 +113,16 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             keys_and_values = kept(op, *inputs[1:])
             named |= {op.name: keys_and_values} if op.name else {}
             return _attention(op, inputs[0], keys_and_values)
+        case Rotate(rope, size):
+            return (
+                _rotate(rope, inputs[0].reshape(len(tokens), -1, size).swapaxes(0, 1))
+                .swapaxes(0, 1)
+                .reshape(len(tokens), -1)
+            )
+        case TextAttention() as op:
+            return _text_attention(op, *inputs)
+        case Pooling(mode):
+            return np.asarray(inputs[0].mean(0) if mode == "mean" else inputs[0].max(0))
         case Convolution(taps):
             return _convolve(taps.values(), *inputs)
         case GatedRecurrence():
@@ -181,7 +194,7 @@ def _rotate(rope: Rope | None, heads: Array) -> Array:
     return np.concatenate([turned.real, turned.imag, heads[..., 2 * half :]], axis=-1).astype(np.float32)
 
 
-def _by_head(op: Attention, x: Array) -> Array:
+def _by_head(op: Attention | TextAttention, x: Array) -> Array:
     return x.reshape(len(x), -1, op.head_size).swapaxes(0, 1)
 
 
@@ -222,6 +235,14 @@ def _attention(op: Attention, queries: Array, keys_and_values: Array, seen: NDAr
         scores = np.dstack([scores, op.sinks.values()[:, None].repeat(length, axis=1)])
     mixed: Array = _softmax(scores)[..., :length] @ (keys[..., -op.latent :] if op.latent else values[0])
     return mixed.swapaxes(0, 1).reshape(length, -1)
+
+
+def _text_attention(op: TextAttention, queries: Array, keys: Array, values: Array) -> Array:
+    keys, values = (_by_head(op, x).repeat(op.heads // op.kv_heads, axis=0) for x in (keys, values))
+    age = np.arange(len(queries))[:, None] - np.arange(len(queries))
+    seen = (abs(age) < (op.window or len(queries))) & ((age >= 0) | op.both_ways)
+    mixed: Array = _softmax(np.where(seen, _by_head(op, queries) @ keys.swapaxes(1, 2) * op.scale, -np.inf)) @ values
+    return mixed.swapaxes(0, 1).reshape(len(queries), -1)
 
 
 def _convolve(taps: Array, x: Array) -> Array:

@@ -7,7 +7,18 @@ from canter.errors import ModelError
 from canter.quant import Weight
 
 Function: TypeAlias = Literal[
-    "add", "multiply", "at_most", "at_least", "silu", "gelu", "sigmoid", "tanh", "exp", "softplus", "squared_relu"
+    "add",
+    "multiply",
+    "at_most",
+    "at_least",
+    "silu",
+    "gelu",
+    "erf_gelu",
+    "sigmoid",
+    "tanh",
+    "exp",
+    "softplus",
+    "squared_relu",
 ]
 Operand: TypeAlias = "Tensor | Weight | float"
 

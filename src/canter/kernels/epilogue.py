@@ -17,6 +17,7 @@ FUNCTIONS: dict[Function, Callable[..., Value]] = {
     "at_least": lambda x, limit: maximum(limit, x),
     "silu": math.silu,
     "gelu": math.gelu,
+    "erf_gelu": math.erf_gelu,
     "sigmoid": math.sigmoid,
     "tanh": math.tanh,
     "exp": math.exp,

@@ -8,6 +8,8 @@ from canter.compiler.language import *
 LOWEST = -3e38  # stands for minus infinity where a difference of two must not be NaN
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+# ln Φ(−x) from 0 to 6, fitted for the least error in x Φ(−x).
+_LOG_NORMAL_TAIL = (-0.69314655, -0.797912956, -0.318109047, -0.0368794908, 0.00551351469, -5.07728804e-4, 2.0145304e-5)
 
 
 def nearest(x: Value) -> Value:
@@ -82,6 +84,13 @@ def gelu(x: Value) -> Value:
     """The tanh form, through (1 + tanh u) / 2 = sigmoid 2u."""
     slope = 2 * math.sqrt(2 / math.pi)
     return _logistic(x, x * fma(x * x, slope * 0.044715, slope))
+
+
+def erf_gelu(x: Value) -> Value:
+    """x Φ(x) = max(x, 0) − |x| Φ(−|x|), within 1e-7 before rounding. Beyond 6, the second term is less than that."""
+    size = minimum(6.0, absolute(x))
+    power, fraction = _split_exp(polynomial(size, _LOG_NORMAL_TAIL))
+    return fma(-size, fma(power, fraction, power), maximum(0.0, x))
 
 
 def squared_relu(x: Value) -> Value:

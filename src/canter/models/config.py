@@ -45,6 +45,8 @@ class Config:
     tied: bool  # the embedding is the output matrix too
     layers: tuple[Layer, ...]
     layer_prefix: str = "blk.{}."  # of the names of a layer's tensors, with its number
+    both_ways: bool = False  # a token sees those after it too, as far as its window reaches
+    question: str | None = None  # a decoder reranks by answering this, about a {query} and a {document}
     attention_scale: float | None = None  # None is one over the root of the head size
     attention_softcap: float | None = None
     logit_scale: float = 1.0  # before any cap

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.checkpoint import Checkpoint, GenerationConfig, GgufCheckpoint, TextSource, open_checkpoint
+from canter.errors import UnsupportedError
 from canter.graph.graph import Graph
 from canter.models import gguf
 from canter.models.config import Config
@@ -28,6 +29,11 @@ class Model:
     generation: GenerationConfig
     text: TextSource
     checkpoint: Checkpoint = field(repr=False)  # a draft head is read from it only when one is wanted
+
+    @property
+    def generates(self) -> bool:
+        """Or else it embeds or reranks, as `models.encoding` reads it."""
+        return not (self.config.both_ways or self.config.question or self.checkpoint.pools)
 
     def parameters(self) -> Counter[str]:
         """How many each format holds. Tied weights count once."""
@@ -67,6 +73,8 @@ def trace(model: Model, context: int, head: Head | None = None, *, wanted: Seque
 
     With a draft head it also gives "features": for every row, what the head takes as its "hidden".
     """
+    if not model.generates:
+        raise UnsupportedError(f"{model.name} embeds or reranks, and cannot generate text")
     weights = Scope(model.weights)
     outputs = model.family.forward(weights, replace(model.config, context=context))
     weights.refuse_unused(model.name, model.family.architecture)

@@ -27,7 +27,6 @@ class _Step(NamedTuple):
 
 class AttentionLayers:
     def __init__(self, state: State, batch: Batch, store: WeightStore) -> None:
-        assert batch.max_rows <= MAX_PARTIALS
         self._state, self._batch, self._store, self._device = state, batch, store, store.device
         self._shared: dict[Hashable, Memory] = {}
         self._kernels = kernels_for(store.device.target)
@@ -53,6 +52,10 @@ class AttentionLayers:
         )
         yield self._finishing(op, epilogue, [step.size, partials, results], buffers)
 
+    def angles(self, rope: Rope) -> int:
+        """The address of every row's cosines and sines."""
+        return self._angles(self._step(narrow=False), rope)
+
     def _finishing(self, op: Attention, epilogue: Epilogue, partial_results: list[int], buffers: list[int]) -> Launch:
         kernel = self._kernels.finish_attention(
             heads=self._state.heads(op), has_sinks=bool(op.sinks), epilogue=epilogue
@@ -69,6 +72,7 @@ class AttentionLayers:
         return self._buffer(("queries", heads.queries, heads.size), size)
 
     def _results(self, heads: Heads) -> int:
+        assert self._batch.max_rows <= MAX_PARTIALS
         size = 4 * MAX_PARTIALS * heads.queries * (heads.size + TRAILER)
         return self._buffer(("results", heads.queries, heads.size), size)
 

@@ -9,7 +9,7 @@ from typing import Any
 from canter.checkpoint.gguf_file import GgufFile, parse_start, part_names
 from canter.checkpoint.hub.cache import CachedRepository, files_in
 from canter.checkpoint.hub.failures import explained
-from canter.checkpoint.hub.names import TEMPLATE, TEXT_FILES, TOKENIZERS, choose_gguf
+from canter.checkpoint.hub.names import TEMPLATE, TEXT_FILES, TOKENIZERS, choose_gguf, module_files
 from canter.checkpoint.hub.sidecars import choose_sidecar, sidecar_among
 from canter.checkpoint.safetensors_file import ADAPTER, INDEX, WHOLE, adapter_refusal, weight_files
 from canter.errors import ModelError
@@ -127,6 +127,7 @@ def _download_folder(revision: _Revision, check: Check | None, cache: CachedRepo
     for name in ("config.json", tokenizer) if check else (tokenizer,):
         if name not in files and (needs_tokenizer or name != tokenizer):
             raise ModelError(f"{repository} has no {name}; look for a GGUF of this model")
+    revision.get(module_files(files))  # first, since a model without them would pool in another way
     folder = revision.get(name for name in ("config.json", *TEXT_FILES, tokenizer) if name in files)[-1].parent
     _add_text_files(revision, folder, cache)
     if check:
@@ -137,6 +138,7 @@ def _download_folder(revision: _Revision, check: Check | None, cache: CachedRepo
 
 
 def _add_text_files(revision: _Revision, snapshot: Path, cache: CachedRepository) -> None:
-    revision.get(name for name in TEXT_FILES if name in revision.files and not (snapshot / name).exists())
+    names = (*module_files(revision.files), *TEXT_FILES)
+    revision.get(name for name in names if name in revision.files and not (snapshot / name).exists())
     if TEMPLATE not in revision.files:
         cache.note_absent(snapshot, TEMPLATE)

@@ -12,6 +12,10 @@ HUB_ID = re.compile(rf"(?:{_SITE})?(?P<id>(?P<repository>\w[\w.-]{{,95}}/\w[\w.-
 
 TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 TEMPLATE = "chat_template.jinja"
+MODULES = "modules.json"  # what sentence-transformers does with a model's output
+_MODULE_FILE = re.compile(
+    r"(?:sentence_bert_config|config_sentence_transformers)\.json|\d+_\w+/(?:config\.json|model\.safetensors)"
+)
 # Fetched before the tokenizer, so that a download which got as far as that has them all.
 TEXT_FILES = (
     "generation_config.json",
@@ -26,6 +30,11 @@ FORMAT_NAME = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)$", re
 _DRAFT = "(?:mtp|dflash|eagle3|dspark)"
 _SIDECAR = re.compile(rf"mmproj|imatrix\.gguf|(?:^|/){_DRAFT}-[^/]*$", re.IGNORECASE)
 _MENTIONS_DRAFT = re.compile(rf"(?:^|[-_./]){_DRAFT}[-_./]", re.IGNORECASE)
+
+
+def module_files(files: Collection[str]) -> list[str]:
+    """An embedder's settings and last layers. Their list comes last, so that a folder which has it has them all."""
+    return [*sorted(filter(_MODULE_FILE.fullmatch, files)), MODULES] if MODULES in files else []
 
 
 def choose_gguf(repository: str, files: Collection[str], tag: str | None) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from canter.compiler.language import *
+from canter.graph.batch import MAX_ROWS
 from canter.kernels.epilogue import Epilogue
 from canter.kernels.experts import Group
 from canter.kernels.matrices import Shape
@@ -10,6 +11,7 @@ from canter.kernels.panels import STRIP, Packed
 from canter.kernels.rowwise import copy
 
 GATHERED = 64  # an expert's rows that are copied together for one product
+BAND = 128  # rows, at most
 
 
 def _multiply(
@@ -20,7 +22,7 @@ def _multiply(
 
     `destination` gives each input's row, and its run of `outputs` columns there.
     """
-    results = [scratch(f32, shape.max_rows * STRIP) for _ in range(shape.products)]
+    results = [scratch(f32, min(shape.max_rows, MAX_ROWS) * STRIP) for _ in range(shape.products)]
     for index, result in enumerate(results):
         start = weights.strip(index).start
         product(start, weights.stream_bytes, weights.blocks, inputs.first, inputs.stride, count, result)
@@ -36,12 +38,17 @@ def matmul(
     count: Ptr[i64], product: Routine, start: Ptr[u8], stream_bytes: Value, inputs: Rows[u8], buffers: Rest,
     *, shape: Shape, epilogue: Epilogue,
 ) -> None:  # fmt: skip
+    """A step of whole texts may have thousands of rows. It is cut into equal bands, which stay in the CPU's cache."""
     weights = Packed(shape.format, start, stream_bytes, shape.columns // shape.format.size)
-    for item in parallel(where(count[0] > 0, epilogue.width // shape.outputs * shape.strips, 0)):
-        block, strip = item // shape.strips, item % shape.strips
-        own = Rows(inputs.first + block * shape.input_bytes, inputs.stride)
-        strips = weights.strip(item * shape.products)
-        _multiply(shape, product, strips, strip, own, count[0], epilogue, buffers, lambda row: (row, block))
+    across, banded = epilogue.width // shape.outputs * shape.strips, shape.max_rows > MAX_ROWS
+    bands = (count[0] + BAND - 1) // BAND if banded else (count[0] > 0).to(i64)
+    for item in parallel(bands * across):
+        band, index = (item // across, item % across) if banded else (0, item)
+        first, stop = (band * count[0] // bands, (band + 1) * count[0] // bands) if banded else (0, count[0])
+        block, strip = index // shape.strips, index % shape.strips
+        own = Rows(inputs[first] + block * shape.input_bytes, inputs.stride)
+        strips = weights.strip(index * shape.products)
+        _multiply(shape, product, strips, strip, own, stop - first, epilogue, buffers, lambda row: (first + row, block))
 
 
 @kernel

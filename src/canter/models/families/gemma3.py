@@ -1,5 +1,7 @@
 """Gemma 3: Gemma 2 with norms on each head in place of the soft caps, and five layers with a window to each without."""
 
+from dataclasses import replace
+
 from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
 from canter.models import gguf, hub
 from canter.models.config import Config
@@ -29,7 +31,8 @@ def hub_config(checkpoint: HubCheckpoint) -> Config:
     keys = hub.text_keys(checkpoint, HUB_DEFAULTS, gemma2.ALIASES)
     # transformers takes a cap on attention in this config, and never applies it.
     keys = keys.updated({"rope_scaling": _ropes_by_layer_type(keys), "attn_logit_softcapping": None})
-    return gemma2.read_hub_keys(keys, FULL_EVERY)
+    config = gemma2.read_hub_keys(keys.updated({"use_bidirectional_attention": None}), FULL_EVERY)
+    return _both_ways(config) if keys.flag("use_bidirectional_attention", False) else config
 
 
 def hub_weights(checkpoint: HubCheckpoint, config: Config) -> NamedWeights:
@@ -42,6 +45,17 @@ def gguf_config(checkpoint: GgufCheckpoint) -> Config:
     if _is_ollamas(checkpoint, keys):
         keys = _repaired(checkpoint, keys)
     return gemma2.read_gguf_keys(checkpoint, keys, layers_of_27b=62)
+
+
+def embedder_gguf_config(checkpoint: GgufCheckpoint) -> Config:
+    keys = gguf.model_keys(checkpoint, GGUF_DEFAULTS).updated({"attention.causal": None})
+    return _both_ways(gguf.read_config(checkpoint, keys, gguf.attention_layers(checkpoint, keys)))
+
+
+def _both_ways(config: Config) -> Config:
+    """EmbeddingGemma has half of each window on either side of a token."""
+    layers = tuple(replace(layer, window=layer.window and layer.window // 2 + 1) for layer in config.layers)
+    return replace(config, layers=layers, both_ways=True)
 
 
 def _ropes_by_layer_type(keys: Metadata) -> dict[str, object]:
@@ -81,4 +95,9 @@ GEMMA3 = Family(
     forward=forward,
     hub=Reader(("gemma3", "gemma3_text"), hub_config, hub_weights),
     gguf=Reader(("gemma3",), gguf_config, gguf.read_weights),
+)
+EMBEDDING_GEMMA = Family(
+    architecture="gemma-embedding",
+    forward=forward,
+    gguf=Reader(("gemma-embedding",), embedder_gguf_config, gguf.read_weights),
 )

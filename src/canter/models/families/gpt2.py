@@ -46,15 +46,19 @@ NAMES = {
 
 
 def forward(weights: Scope, config: Config) -> Outputs:
-    positions = weights["position_embd.weight"]
-    if config.context > positions.rows:
-        raise RequestError(f"context is {config.context}, but the model has only {positions.rows} positions", "context")
-    x = embed_tokens(weights, config) + embed(positions, positions.rows, config.width, by_position=True)
+    x = embed_tokens(weights, config) + embed_positions(weights, config)
     for block, layer in weights.layers(config):
         x += self_attention(layer_norm(x, block, "attn_norm", config), block, layer, config)
         hidden = gelu(project(layer_norm(x, block, "ffn_norm", config), block, "ffn_up", config.mlp_width))
         x += project(hidden, block, "ffn_down", config.width)
     return language_head(layer_norm(x, weights, "output_norm", config), weights, config)
+
+
+def embed_positions(weights: Scope, config: Config) -> Tensor:
+    positions = weights["position_embd.weight"]
+    if config.context > positions.rows:
+        raise RequestError(f"context is {config.context}, but the model has only {positions.rows} positions", "context")
+    return embed(positions, positions.rows, config.width, by_position=True)
 
 
 def layer_norm(x: Tensor, weights: Scope, name: str, config: Config) -> Tensor:

@@ -1,5 +1,7 @@
 """Qwen3, dense or with experts: Qwen2 with a norm on each head of the queries and keys."""
 
+from dataclasses import replace
+
 from canter.checkpoint import GgufCheckpoint, HubCheckpoint
 from canter.models import gguf, hub
 from canter.models.config import Config, with_experts
@@ -8,6 +10,14 @@ from canter.models.family import Family, Reader
 from canter.models.layers import Outputs, head_norm
 from canter.models.scope import Scope
 
+# The words that Qwen3-Reranker was trained to answer. Its first folders do not hold them.
+RERANKER_TASK = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
+RERANKER_QUESTION = (
+    f'<|im_start|>system\n{RERANKER_TASK} Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
 
 def forward(weights: Scope, config: Config) -> Outputs:
     return llama.forward(weights, config, qk_norm=head_norm)
@@ -15,7 +25,16 @@ def forward(weights: Scope, config: Config) -> Outputs:
 
 def hub_config(checkpoint: HubCheckpoint) -> Config:
     keys = hub.text_keys(checkpoint, qwen2.HUB_DEFAULTS | {"head_dim": 128})
-    return hub.read_config(keys, qwen2.hub_layers(keys))
+    config = hub.read_config(keys, qwen2.hub_layers(keys))
+    return replace(config, question=RERANKER_QUESTION) if _is_reranker(checkpoint) else config
+
+
+def _is_reranker(checkpoint: HubCheckpoint) -> bool:
+    """Its config is that of a chat model. What tells them apart is its name, its card's heading or its template."""
+    marks = {"README.md": "\n# Qwen3-Reranker", "chat_template.jinja": RERANKER_TASK}
+    files = ((checkpoint.folder / name, mark.encode()) for name, mark in marks.items())
+    marked = any(path.is_file() and mark in b"\n" + path.read_bytes() for path, mark in files)
+    return marked or "qwen3-reranker" in checkpoint.name.lower()
 
 
 def hub_config_with_experts(checkpoint: HubCheckpoint) -> Config:

@@ -29,6 +29,10 @@ def read(metadata: Mapping[str, Any]) -> Vocabulary:
     file = _File(metadata)
     if file.model == "gpt2":
         return _ByteLevel(file).vocabulary()
+    if file.model == "bert":
+        return _word_piece(file)
+    if file.model == "t5":
+        return _unigram(file)
     if "gemma4" in (file.model, file.get("pre", str, "")):  # Ollama calls the model "llama"
         return _Gemma4(file).vocabulary()
     return _SentencePiece(file).vocabulary()
@@ -41,9 +45,9 @@ class _File:
         self._metadata = metadata
         self.architecture = str(metadata.get("general.architecture", ""))
         self.model = self.get("model", str)
-        if self.model not in ("gpt2", "llama", "gemma4"):
+        if self.model not in ("gpt2", "llama", "gemma4", "bert", "t5"):
             raise UnsupportedError(
-                f"The tokenizer {self.model!r} is not supported, only byte-level BPE and SentencePiece."
+                f"The tokenizer {self.model!r} is not supported, only byte-level BPE, SentencePiece and WordPiece."
             )
         self.pieces: list[str] = self.get("tokens", list)
         self.ids = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
@@ -254,6 +258,56 @@ class _Gemma4(_SentencePiece):
     def model(self, ids: dict[str, int]) -> models.BPE:
         pairs = self._pairs(self.file.get("merges", list), ids)
         return models.BPE(ids, pairs, unk_token=self.unknown, fuse_unk=True, byte_fallback=True)
+
+
+def _word_piece(file: _File) -> Vocabulary:
+    """The file puts a space before a piece that begins a word, where WordPiece puts ## before any other."""
+    added, lowercase = file.added(), file.get("normalizer.lowercase", bool, True)
+    named = file.named(bos=file.get("cls_token_id", int, 101), unk=100)
+    separator = file.get("seperator_token_id", int, 102)  # so it is spelled
+
+    def respelled(token: int, piece: str) -> str:
+        return piece if token in added else piece[1:] if piece.startswith(SPACE) else "##" + piece
+
+    ids = {respelled(token, piece): token for token, piece in enumerate(file.pieces)}
+    unknown = respelled(named["unk_token"], file.pieces[named["unk_token"]])
+    encoder = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    strip_accents = file.get("normalizer.strip_accents", bool, lowercase)
+    encoder.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    encoder.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    vocabulary = _of_encoder(file, encoder, named)
+    return replace(vocabulary, leading=(named["bos_token"],), between=(separator,), trailing=(separator,), typed=True)
+
+
+def _unigram(file: _File) -> Vocabulary:
+    """SentencePiece's other model, which takes the split whose pieces score highest together."""
+    named, scores = file.named(bos=0, eos=2, unk=3), file.per_token("scores").tolist()
+    encoder = tokenizers.Tokenizer(models.Unigram(list(zip(file.pieces, scores, strict=True)), named["unk_token"]))
+    if file.has("precompiled_charsmap"):
+        encoder.normalizer = normalizers.Precompiled(file.get("precompiled_charsmap", np.ndarray).tobytes())
+    scheme = "always" if file.get("add_space_prefix", bool, True) else "never"
+    collapse = [pre_tokenizers.WhitespaceSplit()] if file.get("remove_extra_whitespaces", bool, False) else []
+    encoder.pre_tokenizer = pre_tokenizers.Sequence([*collapse, pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme)])
+    first, last = named["bos_token"], named["eos_token"]
+    return replace(_of_encoder(file, encoder, named), leading=(first,), between=(last, last), trailing=(last,))
+
+
+def _of_encoder(file: _File, encoder: tokenizers.Tokenizer, named: dict[str, int]) -> Vocabulary:
+    """For a vocabulary with no merges to index."""
+    added = file.added()
+    encoder.add_tokens(list(added.values()))
+    return Vocabulary(
+        size=len(file.pieces),
+        piece=file.pieces.__getitem__,
+        find=file.ids.get,
+        added=added,
+        byte_level=False,
+        space_prefix=True,
+        named=named,
+        leading=(),
+        trailing=(),
+        build=lambda text: encoder,
+    )
 
 
 def _restore_user_defined(file: _File, scores: np.ndarray) -> None:

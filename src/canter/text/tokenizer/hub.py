@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import tokenizers
 from canter.checkpoint.files import contents, read_json
 from canter.errors import ModelError, UnsupportedError
 from canter.text.tokenizer import gguf
-from canter.text.tokenizer.vocabulary import Vocabulary, as_model_error, bytes_to_piece, looks_like_control
+from canter.text.tokenizer.vocabulary import Frame, Vocabulary, as_model_error, bytes_to_piece, looks_like_control
 
 _RESERVED = 258
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -43,22 +44,32 @@ def read(folder: Path) -> Vocabulary:
 
     stages = repr(encoder.normalizer) + repr(encoder.pre_tokenizer) + repr(encoder.decoder)
     byte_level = "ByteLevel" in stages
-    if not byte_level and "▁" not in stages:
-        raise UnsupportedError(f"{path} is neither byte-level BPE nor SentencePiece, which are the kinds supported.")
+    word_piece = isinstance(encoder.model, tokenizers.models.WordPiece)
+    if not byte_level and not word_piece and "▁" not in stages:
+        raise UnsupportedError(f"{path} is none of the kinds supported: byte-level BPE, SentencePiece and WordPiece.")
 
-    leading, trailing = _around_text(encoder)
+    def piece(token: int) -> str | None:
+        """As a GGUF spells it, where a piece that begins a word has a space before it."""
+        own: str | None = encoder.id_to_token(token)
+        if own is None or not word_piece or token in added:
+            return own
+        return own[2:] if own.startswith("##") else gguf.SPACE + own
+
+    leading, between, trailing, typed = _frame(encoder)
     if not leading and settings.get("add_bos_token") and "bos_token" in named:
         leading = (named["bos_token"],)
     return Vocabulary(
         size=max(encoder.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1),
-        piece=encoder.id_to_token,
+        piece=piece,
         find=encoder.token_to_id,
         added=added,
         byte_level=byte_level,
-        space_prefix=not byte_level and encoder.encode("a", add_special_tokens=False).tokens[0].startswith("▁"),
+        space_prefix=word_piece or (not byte_level and _begins_with_space(encoder)),
         named=named,
         leading=leading,
         trailing=trailing,
+        between=between,
+        typed=typed,
         build=lambda text: encoder,
     )
 
@@ -95,8 +106,16 @@ def _add_missing_tokens(encoder: tokenizers.Tokenizer, settings: dict[str, Any])
             encoder.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
 
 
-def _around_text(encoder: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The tokens that the post-processor puts before a text, and after it."""
-    probe = encoder.encode("a")
-    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    return (tuple(probe.ids[: own[0]]), tuple(probe.ids[own[-1] + 1 :])) if own else ((), ())
+def _begins_with_space(encoder: tokenizers.Tokenizer) -> bool:
+    return bool(encoder.encode("a", add_special_tokens=False).tokens[0].startswith("▁"))
+
+
+def _frame(encoder: tokenizers.Tokenizer) -> Frame:
+    """The tokens that the post-processor adds."""
+    one, pair = encoder.encode("a"), encoder.encode("a", "a")
+    own = [index for index, added in enumerate(one.special_tokens_mask) if not added]
+    if not own:
+        return Frame((), (), (), False)
+    between = takewhile(lambda index: pair.special_tokens_mask[index], range(own[-1] + 1, len(pair)))
+    before, after = one.ids[: own[0]], one.ids[own[-1] + 1 :]
+    return Frame(tuple(before), tuple(pair.ids[index] for index in between), tuple(after), any(pair.type_ids))

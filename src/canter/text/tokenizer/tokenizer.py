@@ -12,7 +12,7 @@ from canter.checkpoint.source import HubText, TextSource
 from canter.errors import ContextLengthError, RequestError
 from canter.text.tokenizer import gguf, hub
 from canter.text.tokenizer.quoting import Quoting
-from canter.text.tokenizer.vocabulary import Vocabulary, as_model_error, bytes_to_piece, piece_to_bytes
+from canter.text.tokenizer.vocabulary import Frame, Vocabulary, as_model_error, bytes_to_piece, piece_to_bytes
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _UNMERGED = "\U0010fffd"  # a private-use character, which is spelled in bytes and so joins no neighbour
@@ -31,6 +31,7 @@ class Tokenizer:
         self._texts = count()
         self._controls = frozenset(token for token, entry in vocabulary.added.items() if entry.special)
         self.bos = vocabulary.named.get("bos_token")
+        self.frame = Frame(vocabulary.leading, vocabulary.between, vocabulary.trailing, vocabulary.typed)
         self.space_prefix = vocabulary.space_prefix
         self.end_tokens = vocabulary.end_tokens()
         self.fill_in_middle = vocabulary.fill_in_middle()

@@ -56,6 +56,15 @@ class FillInMiddle(NamedTuple):
     middle: int
 
 
+class Frame(NamedTuple):
+    """The tokens that an encoder expects around a text, or around a pair of them."""
+
+    leading: tuple[int, ...]
+    between: tuple[int, ...]
+    trailing: tuple[int, ...]
+    typed: bool  # a pair's second text has a token type of its own
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """A piece is a token as its file spells it: with `Ġ` or `▁` for a space, unless it is an added token."""
@@ -70,6 +79,8 @@ class Vocabulary:
     leading: tuple[int, ...]  # what `add_special` puts before the text
     trailing: tuple[int, ...]  # and after it
     build: Callable[[str | None], tokenizers.Tokenizer]  # an encoder that is right for this text, or for any
+    between: tuple[int, ...] = ()  # as in `Frame`
+    typed: bool = False
     listed_ends: tuple[int, ...] = ()  # end tokens besides the named ones
     keeps_leading_space: bool = False  # the encoder would take a text's own first space for the prefix, and must not
 
