@@ -1,6 +1,7 @@
 """Qwen4's files in each of their layouts, its n-grams, and its draft head."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,9 @@ from canter.quant import Weight
 from canter.runtime import Plan
 from canter.text.tokenizer.pre_tokenizers import recognize
 from tests.checkpoint.editing import edit_header, edited_folder, edited_gguf
+from tests.decoding.test_draft_networks import assert_same_outputs, with_head
+from tests.engine import test_same_bits
+from tests.engine.driving import Stepping, draft_eagerly
 from tests.kernels.running import run
 from tests.models.test_heads import KINDS, assert_guesses
 from tests.models.test_published_files import logits
@@ -178,6 +182,11 @@ def test_ngrams_are_hashed_in_whole_integers():
     assert run(found, 40).tolist() == reference.evaluate(found, range(40)).tolist() == expected
 
 
+def test_a_guess_has_the_ngrams_and_the_blocks_of_its_own_path():
+    with closing(Stepping(NAME, None)) as model:
+        test_same_bits.test_a_tree_and_each_of_its_paths(model, np.random.default_rng(0), 30)
+
+
 def test_a_hash_that_would_overflow_is_refused():
     with pytest.raises(ModelError, match="overflow"):
         embed_ngrams(Weight.of("table", np.ones((5, 1))), Hashing((1, 1 << 60), (0,), (5,), 0), 40)
@@ -187,6 +196,12 @@ def test_a_hash_that_would_overflow_is_refused():
 def test_its_head_gives_the_logits_of_transformers(kind):
     model = open_model(HEADS / NAME / kind)
     assert_guesses(NAME, model, own_head(model))
+
+
+@pytest.mark.slow
+def test_its_head_leaves_the_output_alone(monkeypatch):
+    draft_eagerly(monkeypatch)
+    assert_same_outputs(*with_head(HEADS / NAME))
 
 
 def test_its_head_as_a_sidecar():

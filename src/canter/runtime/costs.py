@@ -47,6 +47,11 @@ def cost_of(launch: Launch, size: Size) -> tuple[float, float]:
         pairs = sum(count * min(start + (count + 1) / 2, window) for start, count in size.spans)
         kept = heads.size if heads.latent else 2 * heads.size
         return 2 * keys * heads.keys * kept, pairs * heads.queries * (heads.size + heads.value_size)
+    if launch.kernel.name == "attend_blocks":
+        heads, budget = settings["heads"], settings["chosen"] * settings["block"]
+        keys = sum(min(start + count, budget) for start, count in size.spans)
+        pairs = sum(count * min(start + (count + 1) / 2, budget) for start, count in size.spans)
+        return 4 * keys * heads.keys * heads.size, 2 * pairs * heads.queries * heads.size
     if launch.kernel.name == "linear_attention":
         state = len(settings["key_heads"]) * settings["key_size"] * settings["value_size"]
         return 4 * state * len(size.spans), (4 if settings["delta"] else 3) * state * rows
