@@ -8,6 +8,7 @@ from tests.kernels.running import given
 from tests.quant.blocks import random_weight, uniform
 
 ROWS, OUTPUTS = 256, 333
+SLOW_TO_COMPILE = ("TQ1_0", "TQ2_0")  # a block of 256 is one unrolled sum
 
 
 def product_of(name):

@@ -6,9 +6,11 @@ import pytest
 from canter.compiler import host_target
 from canter.compiler.target import choose_target
 from tests.kernels.digests import CASES, FILE, digests_of
+from tests.kernels.products import SLOW_TO_COMPILE
+from tests.marks import slow_but
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(CASES, *{*CASES} - {*SLOW_TO_COMPILE}))
 def test_every_cpu_gives_the_same_bits(case):
     """If a change is meant to alter them, `python -m tests.kernels.digests` writes the digests again."""
     assert digests_of(case) == json.loads(FILE.read_text())[case]

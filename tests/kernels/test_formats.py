@@ -8,8 +8,9 @@ from canter.kernels.matrices import quantize
 from canter.quant import FORMATS, Float, Separate
 from canter.quant.decode import ArrayBlock
 from tests.kernels.guards import guarded
-from tests.kernels.products import OUTPUTS, ROWS, product_of
+from tests.kernels.products import OUTPUTS, ROWS, SLOW_TO_COMPILE, product_of
 from tests.kernels.running import EPSILON, TILINGS, assert_same_bits, assert_within, given, launch, loaded, run
+from tests.marks import slow_but
 from tests.quant.blocks import gguf_values, stored, uniform
 
 
@@ -39,7 +40,7 @@ def largest_terms(weight):
     return bounds.repeat(format.group, axis=1).reshape(weight.shape)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", slow_but(FORMATS, *FORMATS.keys() - SLOW_TO_COMPILE))
 def test_a_product_is_exact_but_for_rounding_and_the_same_at_any_number_of_rows(name):
     inputs, weight, output = product_of(name)
     format = weight.format
