@@ -46,7 +46,9 @@ def with_scales(tmp_path, name):
     return write_gguf(tmp_path / "scaled.gguf", file.metadata, tensors)
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-yarn", "phi3", "lfm3", "olmoe", "qwen35", "qwen35moe"])
+@pytest.mark.parametrize(
+    "name", ["llama", "llama-yarn", "phi3", "lfm3", "olmoe", "qwen35", "qwen35moe", "qwen3next", "nemotron3"]
+)
 def test_factors_are_multiplied_back_in(tmp_path, name):
     """These have tied, biased and fused matrices, and experts whose gate and up are fused or apart."""
     assert mean_kl(expected_logits(name), in_numpy(with_scales(tmp_path, name))) < 1e-4

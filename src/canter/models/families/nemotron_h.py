@@ -8,7 +8,7 @@ from canter.graph.ops import expert_linear, mix_experts, squared_relu
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
 from canter.models.config import MOST_HEAD_SIZE, MOST_LAYERS, Config, Experts, Layer, read_taps
-from canter.models.experts import choose
+from canter.models.experts import choose, project_up
 from canter.models.family import Family, Reader
 from canter.models.layers import Outputs, embed_tokens, language_head, project, rms_norm, self_attention
 from canter.models.mamba import Mamba, gguf_mamba, hub_names, mamba_layer, refuse_limited_steps, with_mamba_vectors
@@ -86,9 +86,8 @@ def mixture(x: Tensor, weights: Scope, experts: Experts, latent_width: int) -> T
     """The router and the shared expert see all of `x`, even where the others see only its latent."""
     routes = choose(project(x, weights, "ffn_gate_inp", experts.count), weights, experts)
     latent = project(x, weights, "ffn_latent_down", latent_width) if latent_width else x
-    up = weights.shaped("ffn_up_exps.weight", experts.count, experts.width, latent.width)
     down = weights.shaped("ffn_down_exps.weight", experts.count, latent.width, experts.width)
-    hidden = squared_relu(expert_linear(latent, routes, up))
+    hidden = squared_relu(project_up(latent, routes, weights, "ffn_up_exps", experts))
     routed = mix_experts(expert_linear(hidden, routes, down), routes) * experts.scale
     if latent_width:
         routed = project(routed, weights, "ffn_latent_up", x.width)
