@@ -1,6 +1,6 @@
 """The sizes of published models, as the keys and tensors of their GGUFs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -299,6 +299,66 @@ class MuseGlimmer(Model):
         return super()._attention() | {"attn_gate": (self.heads * self.head_size, self.width)}
 
 
+@dataclass(frozen=True)
+class Gemma4(Model):
+    """`kv_heads` and `head_size` are those of the layers with a window."""
+
+    full_kv_heads: int = 2
+    sharing: float = 0.0  # about what part of the layers share keys
+
+    def keys(self) -> dict[str, Any]:
+        slides = [self._slides(layer) for layer in range(self.layers)]
+        sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+        return (
+            super().keys()
+            | dict.fromkeys(sizes, 2 * self.head_size)
+            | {f"{key}_swa": self.head_size for key in sizes}
+            | {
+                "attention.head_count_kv": [self.kv_heads if each else self.full_kv_heads for each in slides],
+                "attention.sliding_window_pattern": slides,
+                "attention.shared_kv_layers": self.layers - self._keeping(),
+                "embedding_length_per_layer_input": 256 if self.sharing else 0,
+                "final_logit_softcapping": 30.0,
+                "rope.freq_base_swa": 10_000.0,
+            }
+        )
+
+    def tensors(self) -> Shapes:
+        shapes = super().tensors() | {"rope_freqs.weight": (self.head_size,)}
+        if self.sharing:
+            shapes["per_layer_token_embd.weight"] = (self.vocabulary, 256 * self.layers)
+            shapes["per_layer_model_proj.weight"] = (256 * self.layers, self.width)
+            shapes["per_layer_proj_norm.weight"] = (256,)
+        return {name.replace(".scale.weight", ".scale"): shape for name, shape in shapes.items()}
+
+    def _slides(self, layer: int) -> bool:
+        return layer % 6 != 5 and layer < self.layers - 1
+
+    def _keeping(self) -> int:
+        """How many layers keep keys: whole runs of six, if any others share them."""
+        return (
+            min(self.layers, 6 * max(round(self.layers * (1 - self.sharing) / 6), 1)) if self.sharing else self.layers
+        )
+
+    def _mixer(self, layer: int) -> Shapes:
+        full = replace(self, kv_heads=self.full_kv_heads, head_size=2 * self.head_size)
+        shapes = (self if self._slides(layer) else full)._attention()
+        absent = ["attn_k", "attn_v", "attn_k_norm"] if layer >= self._keeping() else []
+        absent += [] if self.sharing or self._slides(layer) else ["attn_v"]
+        return {name: shape for name, shape in shapes.items() if name not in absent}
+
+    def _mlp(self, layer: int) -> Shapes:
+        shapes = Model._mlp(replace(self, more={}), layer) | {"layer_output_scale": (1,)}
+        if self.sharing:
+            shapes |= {"inp_gate": (256, self.width), "proj": (self.width, 256), "post_norm": (self.width,)}
+        if count := self.more.get("expert_count"):
+            vectors = ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2", "ffn_gate_inp.scale")
+            shapes |= super()._mlp(layer) | dict.fromkeys(vectors, (self.width,)) | {"ffn_down_exps.scale": (count,)}
+            (_, hidden, _), _ = shapes.pop("ffn_gate_exps"), shapes.pop("ffn_up_exps")
+            shapes["ffn_gate_up_exps"] = (count, 2 * hidden, self.width)
+        return shapes
+
+
 def experts(count: int, chosen: int, width: int) -> dict[str, Any]:
     return {"expert_count": count, "expert_used_count": chosen, "expert_feed_forward_length": width}
 
@@ -342,6 +402,10 @@ MODELS = {
                         {"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0,
                          "final_logit_softcapping": 30.0}),
     "gemma-3-1b": Model("gemma3", 26, 1152, 6912, 4, 1, 256, 262_144, True, {"attention.sliding_window": 512}),
+    "gemma-4-e4b": Gemma4("gemma4", 42, 2560, 10_240, 8, 2, 256, 262_144, True, {"attention.sliding_window": 512},
+                          sharing=18 / 42),
+    "gemma-4-26b-a4b": Gemma4("gemma4", 30, 2816, 2112, 16, 8, 256, 262_144, True,
+                              experts(128, 8, 704) | {"attention.sliding_window": 1024}),
     "lfm2-1.2b": Model("lfm2", 16, 2048, 8192, 32, 8, 64, 65_536, True, {"shortconv.l_cache": 3}),
     "lfm2-8b-a1b": Model("lfm2moe", 24, 2048, 7168, 32, 8, 64, 65_536, True,
                          experts(32, 4, 1792) | {"shortconv.l_cache": 3, "leading_dense_block_count": 2,

@@ -73,6 +73,8 @@ def choose_format(mix: str, model: Model, name: str, shape: tuple[int, ...]) -> 
     *block, kind = name.removesuffix(".weight").split(".", 2)
     if len(shape) == 1 or name.endswith(".bias") or kind in NEVER_QUANTIZED:
         return "F32"
+    if kind == "per_layer_model_proj":
+        return "BF16"
     if mix not in MIXES:
         return mix
     if mix == "MXFP4_MOE":
@@ -88,7 +90,7 @@ def choose_format(mix: str, model: Model, name: str, shape: tuple[int, ...]) -> 
 
 
 def floats(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    if name.endswith(("norm.weight", "rope_freqs.weight")):
+    if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight", "scale.weight", ".scale", "rope_freqs.weight")):
         return np.ones(shape, np.float32)
     if name.endswith("ssm_a"):
         return np.full(shape, -0.1, np.float32)
