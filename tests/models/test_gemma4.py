@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import canter
 from canter.checkpoint.gguf_file import read_gguf
 from canter.errors import ModelError, UnsupportedError
 from canter.graph.ops import Linear
@@ -55,6 +56,18 @@ def test_ollamas_file_has_its_towers_and_its_own_name_for_the_experts_scales(tmp
     towers = dict.fromkeys(["a.blk.0.ln1.weight", "v.std_bias", "mm.a.fc.bias", "model.vision_tower.std_scale"], VECTOR)
     path = renamed_gguf(tmp_path, "gemma4-moe", tensor, changes={"gemma4.audio.block_count": 1}, extra=towers)
     assert np.array_equal(logits(path), logits(GGUFS["gemma4-moe"]))
+
+
+def test_tokens_that_the_files_suppress_come_only_if_a_request_asks_for_them(tmp_path):
+    def first(path, **options):
+        with canter.load(path, threads=1) as llm:
+            return llm.generate(TOKENS, max_tokens=1, temperature=0, **options).tokens[0]
+
+    best, second = np.argsort(-expected_logits("gemma4-unified")[-1])[:2].tolist()
+    folder = edited_folder(tmp_path, "gemma4-unified")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [best, 258_883]}))
+    gguf = edited_gguf(tmp_path, "gemma4-unified", {"tokenizer.ggml.suppress_tokens": [best]})
+    assert [first(folder), first(gguf), first(gguf, logit_bias={best: 0})] == [second, second, best]
 
 
 def test_queries_keys_and_values_may_be_fused(tmp_path):

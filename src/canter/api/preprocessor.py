@@ -76,7 +76,7 @@ class Preprocessor:
             end_tokens=frozenset() if endless else self._end_tokens,
             sampling=sampling_from(options, self._defaults, self._limits.vocabulary),
             seed=seed_from(options),
-            logit_bias=logit_bias_from(options, self._limits.vocabulary),
+            logit_bias=logit_bias_from(options, self._defaults, self._limits.vocabulary),
             logprobs=(logprobs or 0) if score_prompt else logprobs,
             score_prompt=score_prompt,
             salt=salt_from(options),

@@ -38,8 +38,10 @@ def sample_seed(seed: int, index: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]) if index else seed
 
 
-def logit_bias_from(options: Mapping[str, Any], vocabulary: int) -> dict[int, float]:
-    biases: dict[int, float] = options.get("logit_bias", {})
+def logit_bias_from(options: Mapping[str, Any], defaults: GenerationConfig, vocabulary: int) -> dict[int, float]:
+    """The model's files may ban tokens, which a request's own bias for one overrides."""
+    biases = {token: -math.inf for token in defaults.suppressed_tokens if token < vocabulary}
+    biases |= options.get("logit_bias", {})
     if list(biases.values()).count(-math.inf) == vocabulary:
         raise RequestError("logit_bias bans every token", "logit_bias")
     return biases

@@ -18,19 +18,22 @@ class GenerationConfig:
     min_p: float | None = None
     repetition_penalty: float | None = None
     end_tokens: tuple[int, ...] = ()
+    suppressed_tokens: tuple[int, ...] = ()  # that it must not write
 
 
 def from_hub(stated: Metadata, config: Metadata) -> GenerationConfig:
     """From generation_config.json and config.json. In a multimodal config, the outer list of end tokens is fuller."""
     model_ends = _token_ids(config, "eos_token_id") or _token_ids(config.nested("text_config"), "eos_token_id")
     generation = _read(stated, "temperature", "repetition_penalty", _token_ids(stated, "eos_token_id") + model_ends)
+    generation = replace(generation, suppressed_tokens=tuple(_token_ids(stated, "suppress_tokens")))
     return generation if stated.flag("do_sample", True) else replace(generation, temperature=0.0)
 
 
 def from_gguf(keys: Metadata) -> GenerationConfig:
     names = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")  # only Ollama writes the list
     ends = [token for name in names for token in _token_ids(keys.under("tokenizer.ggml."), name)]
-    return _read(keys.under("general.sampling."), "temp", "penalty_repeat", ends)
+    generation = _read(keys.under("general.sampling."), "temp", "penalty_repeat", ends)
+    return replace(generation, suppressed_tokens=tuple(_token_ids(keys, "tokenizer.ggml.suppress_tokens")))
 
 
 def _read(keys: Metadata, temperature: str, penalty: str, end_tokens: Iterable[int]) -> GenerationConfig:
