@@ -103,6 +103,9 @@ class Scripted:
     def chunks(self, prepared, **how):
         return prepared.chunks(**how)
 
+    def prepare_texts(self, request):
+        self.info.require("embed")
+
     def count(self, given):
         return len(self._prompt(given))
 

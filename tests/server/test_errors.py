@@ -58,8 +58,7 @@ def test_a_bad_field_is_named(http, path, field, value):
         ("/api/chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "not supported"),
         ("/api/generate", {"options": {"top_p": 7}}, "options.top_p"),
         ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
-        ("/v1/embeddings", {"input": "Hi"}, "not supported"),
-        ("/api/embed", {"input": "Hi"}, "not supported"),
+        ("/v1/audio/speech", {"input": "Hi"}, "not supported"),
     ],
 )
 def test_what_cannot_be_done_is_refused(http, backend, path, fields, words):

@@ -53,7 +53,7 @@ def prepare_texts(request: EmbedRequest | RerankRequest, tokenizer: Tokenizer, i
         def pair(document: Any) -> Passage:
             return passages.pair(query, tokens, _TEXT.checked("a document", document))
 
-        return PreparedTexts(_texts("documents", request.documents, pair, info, "{} with the query"), 1, False)
+        return PreparedTexts(_texts(request, pair, info), 1, False)
 
     prefix, width = _prefix(info.passage_format, request.prompt), info.dimensions
     if request.dimensions is not None:
@@ -67,7 +67,7 @@ def prepare_texts(request: EmbedRequest | RerankRequest, tokenizer: Tokenizer, i
         return passages.ids(token_ids("what is not text", text))
 
     normalized = info.passage_format.normalized or request.normalize or request.dimensions is not None
-    return PreparedTexts(_texts(request.field, request.texts, single, info, "{}"), width, normalized)
+    return PreparedTexts(_texts(request, single, info), width, normalized)
 
 
 def _prefix(format: PassageFormat, name: str | None) -> str:
@@ -78,21 +78,23 @@ def _prefix(format: PassageFormat, name: str | None) -> str:
     return "" if name is None else format.prompts[name]
 
 
-def _texts(field: str, given: Any, read: Callable[[Any], Passage], info: ModelInfo, wording: str) -> list[WholeText]:
+def _texts(request: EmbedRequest | RerankRequest, read: Callable[[Any], Passage], info: ModelInfo) -> list[WholeText]:
+    given, beside = (request.texts, "") if isinstance(request, EmbedRequest) else (request.documents, " with the query")
+    field = request.label.partition("[")[0]
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise RequestError(f"{field} must be a list, not {brief(given)}", field)
     texts = []
-    for index, each in enumerate(given):
-        name = f"{field}[{index}]"
+    for index, each in enumerate(given, request.first):
+        name = request.label.format(index)
         tokens, second = _named(name, field, info, read, each)
         if len(tokens) > info.context:
-            message = f"{wording.format(name)} has {len(tokens)} tokens, and the model reads at most {info.context}"
+            message = f"{name}{beside} has {len(tokens)} tokens, and the model reads at most {info.context}"
             raise ContextLengthError(f"{message}: {_ADVICE}", field)
         if not tokens:
             raise RequestError(f"{name} has no tokens", field)
         if not 0 <= min(tokens) <= max(tokens) < info.vocabulary:
-            message = f"{name} has a token id outside the model's vocabulary of {info.vocabulary}; send text instead"
-            raise RequestError(message, field)
+            message = f"{name} has a token id outside the model's vocabulary of {info.vocabulary}"
+            raise RequestError(f"{message}: send text, as LangChain does with check_embedding_ctx_length=False", field)
         texts.append(WholeText(np.array(tokens, np.int32), second))
     return texts
 

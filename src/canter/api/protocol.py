@@ -28,7 +28,7 @@ _MODELS_FOR = {"generate": "a chat model", "embed": "an embedding model", "reran
 
 @dataclass(frozen=True)
 class Completion:
-    """WholeText or token ids to continue, with no template."""
+    """Text or token ids to continue, with no template."""
 
     prompt: str | Sequence[int]
     suffix: str | None = None  # fill in the middle
@@ -79,7 +79,8 @@ class EmbedRequest:
     prompt: str | None = None  # the name of one of the model's stored prefixes
     truncate: bool = False
     normalize: bool = False  # even if the model's files do not say so
-    field: str = "texts"  # what errors call the texts
+    label: str = "texts[{}]"  # what an error calls a text
+    first: int = 0  # the number that it gives the first
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class RerankRequest:
     query: str
     documents: Iterable[str]
     truncate: bool = False
+    label: str = "documents[{}]"  # as in `EmbedRequest`
+    first: int = 0
 
 
 @dataclass(frozen=True)

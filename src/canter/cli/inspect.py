@@ -60,13 +60,20 @@ def _facts(model: str, fit: Mapping[str, Any]) -> dict[str, Any]:
     from canter.engine.residency import with_experts
     from canter.graph.batch import PAGE
     from canter.models import open_model, trace
+    from canter.models.encoding import read_encoding, trace_encoder
     from canter.runtime import Plan
     from canter.runtime.experts import converted_bytes, expert_stages
 
     opened = open_model(model, progress=sys.stderr.isatty())
     config, formats = opened.config, opened.parameters()
     quantize, context = fit.get("quantize"), fit.get("context", config.context)
-    plan = Plan.of(trace(opened, context), quantize)
+    if opened.generates:
+        graph = trace(opened, context)
+    else:
+        encoding = read_encoding(opened)
+        context = fit.get("context", encoding.context)
+        graph = trace_encoder(opened, encoding, context, open_dialogue(opened.text, None)[0].token_id)
+    plan = Plan.of(graph, quantize)
     needs, available = plan.footprint, fit.get("memory") or available_memory()
     least_cache = bytes_for(plan.state, fit.get("context", PAGE))
     demand = Demand(weight_bytes=needs.weight_bytes, least_cache_bytes=least_cache, device_bytes=fit.get("memory"))

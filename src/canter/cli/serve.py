@@ -34,6 +34,7 @@ def serve(
     max_held_bytes: Annotated[int | None, Option(min=1, help="The memory that all requests may hold.")] = None,
     client_seconds: Annotated[int | None, Option(min=1, help="How long a client may keep the server waiting.")] = None,
     drain_seconds: Annotated[int | None, Option(min=0, help="How long answers may run on after SIGTERM.")] = None,
+    truncate: Annotated[bool, Option("--truncate", help="Cut texts that are too long to embed or rerank.")] = False,
     replicas: Annotated[int | None, Option(min=1, help="Run this many copies of the model, on Ray Serve.")] = None,
     ray_address: Annotated[
         str | None, Option(metavar="HOST:PORT|auto", help="Put the replicas on this Ray cluster, not on a local one.")
@@ -60,13 +61,15 @@ def serve(
         "max_held_bytes": max_held_bytes,
         "client_seconds": client_seconds,
         "drain_seconds": drain_seconds,
+        "truncate": truncate,
         "defaults": sampling,
     }
     settings = server.Settings(**{name: value for name, value in flags.items() if value is not None})
     server.listen(settings).close()  # a port in use is better reported before a long load than after
     _start_log()
     with _backend(model, load, replicas, ray_address) as (backend, warm_up):
-        backend.prepare(Request(Completion([0]), settings.defaults))  # or a bad default would fail every request
+        if backend.info.task == "generate":
+            backend.prepare(Request(Completion([0]), settings.defaults))  # or a bad default would fail every request
         server.serve(backend, settings, warm_up)
 
 

@@ -15,7 +15,7 @@ from canter.api.protocol import Backend
 from canter.errors import CanterError
 from canter.server import operations, static
 from canter.server.budget import Budgeted
-from canter.server.dialects import anthropic, chat, completions, ollama, ollama_models, responses
+from canter.server.dialects import anthropic, chat, completions, embeddings, ollama, ollama_models, responses
 from canter.server.failures import explain
 from canter.server.guards import KeyGuard, SiteGuard
 from canter.server.monitoring import AccessLog
@@ -23,7 +23,7 @@ from canter.server.routes import openapi
 from canter.server.service import Service
 from canter.server.settings import Settings
 
-_MODULES = (chat, completions, responses, anthropic, ollama, ollama_models, operations, static)
+_MODULES = (chat, completions, embeddings, responses, anthropic, ollama, ollama_models, operations, static)
 _ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 

@@ -51,7 +51,7 @@ class Exchange(Response):
         self._task = asyncio.create_task(generation.run(claim, scope.get("canter.key"), stream))
         self._task.add_done_callback(self._ended)
         claim.farewell = self._interrupt
-        watcher = asyncio.create_task(_end_when_client_leaves(receive, claim))
+        watcher = asyncio.create_task(end_when_client_leaves(receive, claim))
         try:
             await generation.news.wait()
             self._writer.prompts = generation.prompts
@@ -136,7 +136,7 @@ class Exchange(Response):
         self._written_at = time.monotonic()
 
 
-async def _end_when_client_leaves(receive: Receive, claim: Claim) -> None:
+async def end_when_client_leaves(receive: Receive, claim: Claim) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     claim.end(Failure(499, "the client left"))

@@ -15,7 +15,7 @@ from canter.server.routes import JsonRoute, served
 from canter.server.service import Service
 from canter.server.writers import model_name, timestamp
 
-_OTHER_JOBS = ("/v1/embeddings", "/api/embed", "/api/embeddings", "/v1/audio/{job:path}", "/v1/images/{job:path}")
+_OTHER_JOBS = ("/v1/audio/{job:path}", "/v1/images/{job:path}")
 
 
 class TokenizeBody(Body):
@@ -61,7 +61,7 @@ async def get_model(request: Request) -> Response:
 
 
 async def refuse(request: Request) -> Response:
-    raise UnsupportedError("embeddings, images and audio are not supported")
+    raise UnsupportedError("images and audio are not supported")
 
 
 def _piece(spelling: bytes) -> str | list[int]:

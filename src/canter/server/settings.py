@@ -29,6 +29,7 @@ class Settings:
     client_seconds: float = 30.0  # how long a client may keep the server waiting
     drain_seconds: float = 15.0
     keep_alive_seconds: float = 5.0
+    truncate: bool = False  # texts that are too long to embed or rerank are cut
     defaults: Options = field(default_factory=Options)  # for whatever a request leaves unset
 
     def __post_init__(self) -> None:

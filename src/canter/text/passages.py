@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from canter.errors import ModelError
+from canter.errors import ContextLengthError, ModelError
 from canter.text.tokenizer import Tokenizer
 
 _COUNTED = 1 << 15  # tokens. A text that is far longer is refused by its characters, since counting takes memory.
 _CHARACTERS_PER_TOKEN = 16  # a first guess at how much of a text holds more tokens than will be kept
+_MOST_CHARACTERS_PER_TOKEN = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +64,13 @@ class Passages:
 
     def _read(self, text: str) -> tuple[str, list[int]]:
         """All of a text, or if it will be cut, a start so long that its end changes none of the tokens that stay."""
+        counted = max(self._context, _COUNTED)
+        if len(text) > (most := _MOST_CHARACTERS_PER_TOKEN * counted):  # WordPiece makes no tokens of white space
+            if not self._truncate:
+                raise ContextLengthError(f"the text has {len(text):,} characters")
+            text = text[:most]
         if not self._truncate:
-            return text, self._tokenizer.encode(text, limit=max(self._context, _COUNTED))
+            return text, self._tokenizer.encode(text, limit=counted)
         enough = 2 * self._context + 128
         size = _CHARACTERS_PER_TOKEN * self._context
         while len(tokens := self._tokenizer.encode(text[:size])) < enough and size < len(text):

@@ -30,7 +30,8 @@ async def show(request: Request) -> Response:
     service = served(request)
     info = service.backend.info
     abilities = {
-        "completion": True,
+        "completion": info.task == "generate",
+        "embedding": info.task == "embed",
         "tools": info.chat_template is not None,
         "insert": info.fills_in_middle,
         "thinking": info.reasons,
@@ -41,6 +42,7 @@ async def show(request: Request) -> Response:
         "general.parameter_count": info.parameters,
         f"{info.architecture}.context_length": info.context,
         f"{info.architecture}.vocab_size": info.vocabulary,
+        **({f"{info.architecture}.embedding_length": info.dimensions} if info.task == "embed" else {}),
     }
     return JSONResponse(
         {
