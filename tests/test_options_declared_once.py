@@ -46,7 +46,7 @@ def cases(name):
 
 
 def flag(name):
-    return "--" + name.replace("_", "-")
+    return "--adapter" if name == "adapters" else "--" + name.replace("_", "-")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def served():
         yield backend, http
 
 
-@pytest.mark.parametrize("name", declared(Options))
+@pytest.mark.parametrize("name", [name for name in declared(Options) if name != "adapter"])  # whose flag loads one
 def test_a_sampling_option_is_a_keyword_a_flag_and_a_field_with_one_range(name, served, monkeypatch):
     backend, http = served
     llm, passed = scripted("1"), []

@@ -13,7 +13,8 @@ from canter.cache import pool
 from canter.engine import EngineSettings
 from canter.parallel.leader import open_split_engine
 from tests.engine.driving import Scripted, draft_eagerly, engine_of, graph_of, job, random_tokens, run
-from tests.tiny import CONTEXT, toy
+from tests.models.test_adapters import BOTH, answers, scores
+from tests.tiny import CONTEXT, MODELS, toy
 
 
 def compare(ranks, name, quantize=None, threads="1"):
@@ -52,6 +53,16 @@ def compare_drafting(draft):
     assert min(each.usage.tokens_per_step for each in actual) > 2
 
 
+def compare_adapters(quantize=None):
+    """In a batch of rows with either of two adapters and with none."""
+
+    def outputs(**options):
+        with canter.load(MODELS["llama"], adapters=BOTH, quantize=quantize, threads=1, **options) as llm:
+            return list(map(scores, answers(llm, [*BOTH, None])))
+
+    assert outputs(tensor_parallel=True) == outputs()
+
+
 if __name__ == "__main__":
     ranks = lead_ranks()
     pool.SPARE_BYTES = 0  # so that the other ranks are told to give pages back, as they are with a large model
@@ -59,6 +70,8 @@ if __name__ == "__main__":
         name, *details = case.split(":")
         if name == "draft":
             compare_drafting(*details)
+        elif name == "adapters":
+            compare_adapters(*details)
         else:
             compare(ranks, name, *details)
         print(case, flush=True)

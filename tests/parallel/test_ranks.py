@@ -83,6 +83,12 @@ def test_two_ranks_give_one_process_s_bits():
 
 @needs_mpi
 @pytest.mark.slow
+def test_ranks_give_one_process_s_bits_with_adapters():
+    assert_same_bits(["adapters", "adapters:q4_0"], ranks=2)
+
+
+@needs_mpi
+@pytest.mark.slow
 def test_every_architecture_gives_one_process_s_bits():
     assert_same_bits([f"{name}:{how}" for name, how in zip(MODELS, cycle(["q8_0", "", "q4_0"]))], ranks=3)
 

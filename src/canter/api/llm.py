@@ -78,21 +78,36 @@ class LLM(Frontend):
         """`generate` for each prompt, as one batch. The results are in the prompts' order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise RequestError("prompts must be a list of prompts; generate takes a single one", "prompts")
-        batch = []
-        for index, prompt in enumerate(prompts):
-            try:
-                batch.append(self.prepare(Request(Completion(prompt), options)))
-            except RequestError as error:
-                if error.field not in ("prompt", None):
-                    raise
-                raise type(error)(f"prompts[{index}]: {error}", error.field) from None
-        return self.results(batch) if batch else []
+        return self._many("prompts", "prompt", (Request(Completion(prompt), options) for prompt in prompts))
 
     def chat(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Unpack[ChatOptions]
     ) -> Result:
         """Answer a conversation through the chat template."""
         return self.results([self.prepare(_chat_request(messages, tools, options))])[0]
+
+    def chat_many(
+        self,
+        conversations: Iterable[Sequence[Message]],
+        tools: Sequence[Tool] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """`chat` for each conversation, as one batch. The results are in the conversations' order."""
+        if isinstance(conversations, str | Mapping) or not isinstance(conversations, Iterable):
+            raise RequestError("conversations must be a list of lists of messages", "conversations")
+        return self._many("conversations", "messages", (_chat_request(each, tools, options) for each in conversations))
+
+    def _many(self, name: str, field: str, requests: Iterable[Request]) -> list[Result]:
+        """The requests differ only in one `field`, so a mistake there is reported with its index in the list `name`."""
+        batch = []
+        for index, request in enumerate(requests):
+            try:
+                batch.append(self.prepare(request))
+            except RequestError as error:
+                if not (error.field or field).startswith(field):
+                    raise
+                raise type(error)(f"{name}[{index}]: {error}", error.field) from None
+        return self.results(batch) if batch else []
 
     def stream(
         self,
@@ -135,9 +150,9 @@ class LLM(Frontend):
         """The model's raw score for each document, in their order. The higher it is, the better the match."""
         return self.blocking_encode(self.prepare_texts(RerankRequest(query, documents, truncate)))[:, 0]
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: Sequence[int], *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token, as [len(ids), vocabulary]."""
-        return self.engine.logits(token_ids("ids", ids))
+        return self.engine.logits(token_ids("ids", ids), adapter)
 
     def warm_up(self) -> None:
         """Do now what early requests would otherwise wait for."""

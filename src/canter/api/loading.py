@@ -74,6 +74,7 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
                 chat_template=template.source if template else None,
                 reasons=preprocessor.reasons,
                 fills_in_middle=tokenizer.fill_in_middle is not None,
+                adapters=engine.limits.adapters,
             )
             return LLM(engine, preprocessor, info, split)
         except BaseException:

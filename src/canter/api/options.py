@@ -13,7 +13,9 @@ from canter.api.values import (
     File,
     GrammarText,
     Integer,
+    LoadedName,
     ModelName,
+    NamedModels,
     Number,
     OneOf,
     Schema,
@@ -52,6 +54,7 @@ class Options(TypedDict, total=False):
     regex: Annotated[str | None, String("Make the answer match a regular expression.")]
     grammar: Annotated[str | None, GrammarText("Make the answer follow a Lark or GBNF grammar.")]
     reasoning_budget: Annotated[int | None, Integer("Close reasoning after this many tokens.", 0)]
+    adapter: Annotated[str | None, LoadedName("Answer with this one of the model's adapters.")]
     cache_salt: Annotated[str | None, String("Share prefixes only with requests that have this salt.")]
 
 
@@ -78,6 +81,10 @@ class LoadOptions(FitOptions, total=False):
             " model's own head, if it has one; `none` is none. Never changes the output.",
             default="auto",
         ),
+    ]
+    adapters: Annotated[
+        Mapping[str, str | PathLike[str]] | None,
+        NamedModels("LoRA adapters, by name: a PEFT folder, a GGUF adapter or a hub id."),
     ]
     jacobi_window: Annotated[int, Integer("Jacobi lookahead's W: positions in its window.", 1, default=3)]
     jacobi_ngram: Annotated[int, Integer("Its N: the length of an n-gram.", 2, default=3)]

@@ -34,6 +34,7 @@ class Preprocessor:
         self, limits: Limits, tokenizer: Tokenizer, template: ChatTemplate | None, defaults: GenerationConfig
     ) -> None:
         self.tokenizer = tokenizer
+        self.usual_adapter: str | None = None  # for requests that name none
         self._limits = limits
         self._defaults = defaults
         self._chat_format = ChatFormat(template, tokenizer) if template else None
@@ -80,6 +81,7 @@ class Preprocessor:
             logprobs=(logprobs or 0) if score_prompt else logprobs,
             score_prompt=score_prompt,
             salt=salt_from(options),
+            adapter=options.get("adapter", self.usual_adapter),
             group=request.group,
         )
         self._limits.check(job)

@@ -129,6 +129,7 @@ class ModelInfo:
     chat_template: str | None
     reasons: bool  # whether its answers can begin with reasoning
     fills_in_middle: bool
+    adapters: tuple[str, ...] = ()  # their names
     task: Task = "generate"
     dimensions: int | None = None  # the length of an embedder's vectors; 1 for a reranker
     passage_format: "PassageFormat | None" = None  # of those two

@@ -33,6 +33,7 @@ def start_engine(
     progress: bool,
 ) -> "tuple[Engine, Split | None]":
     """`name` is what `model` was opened by. `tokenizer` waits for the model's, which only a draft model needs."""
+    model = _adapted(model, options["adapters"], progress)
     network = find_draft(options["draft"], model, progress) if options["lookahead"] == "auto" else None
     if isinstance(network, Model):
         check_vocabulary(network, model, tokenizer())
@@ -56,6 +57,7 @@ def _start(
         prefix_cache=options["prefix_cache"],
         cache_memory=options["cache_memory"],
         memory=options["memory"],
+        adapters=tuple(options["adapters"] or ()),
     )
     quantize, head = options["quantize"], network if isinstance(network, Head) else None
     jacobi = JacobiSettings(options["jacobi_window"], options["jacobi_ngram"], options["jacobi_guesses"])
@@ -68,7 +70,7 @@ def _start(
     if ranks:
         from canter.parallel.leader import open_split_engine
 
-        retrace = partial(_trace, name, options["draft"] if head else "none", settings.context)
+        retrace = partial(_trace, name, options["adapters"], options["draft"] if head else "none", settings.context)
         return open_split_engine(retrace, quantize, ranks, settings, lookahead)
     plan = Plan.of(trace(model, settings.context, head), quantize)
     if settings.device == "cuda":
@@ -78,8 +80,17 @@ def _start(
     return open_engine(plan, settings, lookahead), None
 
 
-def _trace(name: str | Path, draft: str | Path, context: int) -> Graph:
+def _adapted(model: Model, adapters: Mapping[str, str | Path] | None, progress: bool = False) -> Model:
+    if not adapters:
+        return model
+    from canter.checkpoint.adapters import open_adapter
+    from canter.models.adapters import with_adapters
+
+    return with_adapters(model, [open_adapter(place, progress) for place in adapters.values()])
+
+
+def _trace(name: str | Path, adapters: Mapping[str, str | Path] | None, draft: str | Path, context: int) -> Graph:
     """On any rank."""
-    model = open_model(name)
+    model = _adapted(open_model(name), adapters)
     head = find_draft(draft, model, progress=False)
     return trace(model, context, head if isinstance(head, Head) else None)

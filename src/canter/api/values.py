@@ -149,6 +149,22 @@ class File(ModelName):
         return path
 
 
+class NamedModels(Option):
+    """Paths or hub ids, each under a name."""
+
+    def check(self, value: Any) -> dict[str, str | Path]:
+        if not isinstance(value, Mapping):
+            raise ValueError(f"must map names to paths or hub ids, not {brief(value)}")
+        for name in value:
+            if not (isinstance(name, str) and name.isprintable() and name.strip()):
+                raise ValueError(f"must have printable text for each name, not {brief(name)}")
+        return {name: ModelName(self.help).check(place) for name, place in value.items()}
+
+
+class LoadedName(String):
+    """One of the names that a load option gave."""
+
+
 @dataclass(frozen=True)
 class Strings(Option):
     """One string, or several."""

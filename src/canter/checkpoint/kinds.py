@@ -13,7 +13,7 @@ from canter.checkpoint.gguf_file import GgufFile, read_weights
 from canter.checkpoint.hub import FindSidecar
 from canter.checkpoint.hub.names import MODULES
 from canter.checkpoint.metadata import Metadata
-from canter.checkpoint.safetensors_file import ADAPTER, adapter_refusal, read_folder
+from canter.checkpoint.safetensors_file import ADAPTER, ADAPTER_ADVICE, adapter_refusal, read_folder
 from canter.checkpoint.source import GgufText, HubText
 from canter.errors import ModelError, UnsupportedError
 from canter.quant import Weight
@@ -104,7 +104,7 @@ class GgufCheckpoint:
         path = parts[0].path
         keys = Metadata(parts[0].metadata, str(path))
         if keys.raw("general.type") == "adapter" or "adapter.type" in keys:
-            raise UnsupportedError(f"{path} is an adapter, which Canter does not apply; use llama-export-lora first")
+            raise UnsupportedError(f"{path} is an adapter; {ADAPTER_ADVICE}")
         shapes = {tensor.name: tensor.shape for part in parts for tensor in part.tensors}
         if not shapes:
             raise ModelError(f"{path} holds no weights")

@@ -17,17 +17,15 @@ from canter.errors import ModelError, UnsupportedError
 from canter.quant import FORMATS, Format, Weight
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER = "adapter_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_ADVICE = "name its base model instead, and give this with --adapter, or with `adapters` in Python"
 MOST_OFFSET = 1 << 62
 FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16", "F8_E4M3")}
 
 
 def adapter_refusal(place: str | Path) -> UnsupportedError:
     """Weights beside an adapter are those of its base model, and would give that model's answers."""
-    return UnsupportedError(
-        f"{place} holds an adapter ({ADAPTER}), which Canter does not apply; "
-        "merge it into its base model with PEFT's merge_and_unload, and save the result in a folder of its own"
-    )
+    return UnsupportedError(f"{place} holds an adapter ({ADAPTER}); {ADAPTER_ADVICE}")
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -48,14 +46,14 @@ def read_folder(
     names = weight_files(folder)
     if names == [WHOLE] and not (folder / WHOLE).exists():
         raise ModelError(f"{folder} has no {WHOLE}; Canter never loads pickles such as pytorch_model.bin")
-    found = [weight for name in names for weight in _read_file(folder / name, wanted, formats)]
+    found = [weight for name in names for weight in read_file(folder / name, wanted, formats)]
     weights = {weight.name: weight for weight in found}
     if len(weights) != len(found):
         raise ModelError(f"two shards in {folder} hold a tensor of the same name")
     return weights
 
 
-def _read_file(path: Path, wanted: Callable[[str], bool], formats: Mapping[str, Format]) -> list[Weight]:
+def read_file(path: Path, wanted: Callable[[str], bool], formats: Mapping[str, Format] = FLOATS) -> list[Weight]:
     with contents(path) as data:
         size, start = len(data), 8 + int.from_bytes(data[:8], "little")
         if size > 8 and (data[8:9] != b"{" or start > MOST_JSON_BYTES):

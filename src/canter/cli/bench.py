@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from canter.api.options import LoadOptions
-from canter.cli.options import AsJson, ModelArgument, load_model
+from canter.cli.options import AsJson, ModelArgument, load_adapted
 from canter.cli.terminal import print_table, size
 from canter.cli.workload import Depth, MaxTokens, PromptTokens, RandomPrompts
 from canter.errors import RequestError
@@ -34,7 +34,7 @@ def bench(
     from canter.runtime import copy_bandwidth, read_bandwidth
 
     start = time.perf_counter()
-    with load_model(model, load, lookahead="off", prefix_cache=depth > 0) as llm:
+    with load_adapted(model, load, lookahead="off", prefix_cache=depth > 0) as llm:
         load_seconds = time.perf_counter() - start
         decode_length = depth + max_tokens + 2 if max_tokens else 0
         if (needed := max(prompt_tokens + 1, decode_length)) > llm.info.context:

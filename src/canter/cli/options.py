@@ -32,6 +32,17 @@ def load_model(model: str, given: LoadOptions, **defaults: Any) -> "LLM":
     return canter.load(model, progress=sys.stderr.isatty(), **{**defaults, **given})
 
 
+def load_adapted(model: str, given: LoadOptions, **defaults: Any) -> "LLM":
+    """`load_model`, for a command whose requests cannot choose an adapter, and so all take the one that is given."""
+    adapters = list(given.get("adapters") or ())
+    if len(adapters) > 1:
+        raise RequestError("this command takes one --adapter; serve and batch take several", "adapters")
+    llm = load_model(model, given, **defaults)
+    if adapters:
+        llm.preprocessor.usual_adapter = adapters[0]
+    return llm
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each option of a parameter such as `load: LoadOptions` as a flag of its own."""
     parameters = inspect.signature(command, eval_str=True).parameters
@@ -48,10 +59,28 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     shown = [one.replace(kind=one.KEYWORD_ONLY) for name, one in parameters.items() if name not in groups]
     for group in groups.values():
-        shown += [_parameter(name, option) for name, option in values.declared(group).items()]
+        shown += [_parameter(name, option) for name, option in _flagged(group).items()]
     flat.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     flat.__annotations__ = {one.name: one.annotation for one in shown}
     return flat
+
+
+def _flagged(group: type) -> dict[str, values.Option]:
+    """The flag that loads an adapter stands for the option that chooses one too."""
+    return {name: option for name, option in values.declared(group).items() if type(option) is not values.LoadedName}
+
+
+def _read_adapters(texts: list[str]) -> dict[str, str]:
+    """With no name, an adapter takes that of its folder, file or repository."""
+    adapters = {}
+    for text in texts:
+        name, named, place = text.partition("=")
+        if not named or os.path.exists(text):
+            name, place = os.path.basename(os.path.abspath(text)).removesuffix(".gguf"), text
+        if name in adapters:
+            raise RequestError(f"two adapters are called {name}: give each a name, as in --adapter NAME=PATH")
+        adapters[name] = place
+    return adapters
 
 
 def _read_biases(texts: list[str]) -> dict[int, float]:
@@ -90,6 +119,7 @@ class _Flag(NamedTuple):
     type: Any = str
     metavar: str | None = None
     read: Callable[[Any], Any] = lambda given: given
+    singular: bool = False  # it is repeated, and so is spelled without its option's last s
 
 
 _FLAGS: dict[type[values.Option], _Flag] = {  # any other kind is text
@@ -98,6 +128,7 @@ _FLAGS: dict[type[values.Option], _Flag] = {  # any other kind is text
     values.Number: _Flag(float),
     values.ByteSize: _Flag(str, "SIZE"),
     values.ModelName: _Flag(str, "MODEL"),
+    values.NamedModels: _Flag(list[str], "[NAME=]PATH", _read_adapters, singular=True),
     values.File: _Flag(Path, "FILE"),
     values.Strings: _Flag(list[str], "TEXT"),
     values.Biases: _Flag(list[str], "ID=BIAS", _read_biases),
@@ -112,6 +143,7 @@ def _flag_of(option: values.Option) -> _Flag:
 
 def _parameter(name: str, option: values.Option) -> inspect.Parameter:
     flag, dashed = _flag_of(option), name.replace("_", "-")
+    dashed = dashed.removesuffix("s") if flag.singular else dashed
     spelling = f"--{dashed}/--no-{dashed}" if option.default is True else f"--{dashed}"
     help = option.description + (" May be repeated." if flag.type == list[str] else "")
     annotation = Annotated[flag.type | None, typer.Option(spelling, metavar=flag.metavar, help=help)]  # type: ignore[name-defined]
@@ -120,6 +152,6 @@ def _parameter(name: str, option: values.Option) -> inspect.Parameter:
 
 def _given(group: type, flags: Mapping[str, Any]) -> dict[str, Any]:
     """Reads any files that the flags name, and checks each value before a model is loaded."""
-    options = values.declared(group).items()
+    options = _flagged(group).items()
     read = {name: _flag_of(option).read(flags[name]) for name, option in options if flags[name] is not None}
     return values.checked(group, read)

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from canter.api.options import LoadOptions, Options
 from canter.cli.inputs import reading
-from canter.cli.options import AsJson, ModelArgument, load_model
+from canter.cli.options import AsJson, ModelArgument, load_adapted
 from canter.cli.terminal import note, write
 from canter.errors import RequestError
 
@@ -44,7 +44,7 @@ def perplexity(
     with reading(file):
         stream = file.open(encoding="utf-8-sig")
     count, total, squares = 0, 0.0, 0.0
-    with stream, load_model(model, load, context=WINDOW, prefix_cache=False) as llm:
+    with stream, load_adapted(model, load, context=WINDOW, prefix_cache=False) as llm:
         for done, window in enumerate(islice(windows(llm.tokenizer, stream, llm.info.context), chunks), start=1):
             losses = _losses(llm, window)
             count, total = count + len(losses), total + math.fsum(losses)

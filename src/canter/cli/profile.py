@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from canter.api.options import LoadOptions
-from canter.cli.options import ModelArgument, load_model
+from canter.cli.options import ModelArgument, load_adapted
 from canter.cli.terminal import note, writing
 from canter.cli.workload import Depth, MaxTokens, PromptTokens, RandomPrompts
 
@@ -32,7 +32,7 @@ def profile(
 ) -> None:
     """Time each kernel on random tokens, as a table and as a timeline that Perfetto opens."""
     phases: dict[str, Recorder] = {}
-    with load_model(model, load, lookahead="off") as llm:
+    with load_adapted(model, load, lookahead="off") as llm:
         random_prompts = RandomPrompts(llm.info.vocabulary)
         llm.generate_many(random_prompts.take(1, max(prompt_tokens, 1)), max_tokens=2)  # touches the buffers
         if prompt_tokens:

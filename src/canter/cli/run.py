@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from canter.api.options import LoadOptions, Options
 from canter.cli.inputs import read_all
-from canter.cli.options import ModelArgument, load_model
+from canter.cli.options import ModelArgument, load_adapted
 from canter.cli.terminal import logprob_table, note, statistics, unfiltered_stderr, write
 from canter.errors import RequestError
 
@@ -45,7 +45,7 @@ def run(
         raise RequestError("there is no prompt: give one after the model, or pipe it in")
     messages = [] if system is None else [{"role": "system", "content": system}]
 
-    with load_model(model, load) as llm:
+    with load_adapted(model, load) as llm:
         if not raw and llm.info.chat_template is None:
             raise RequestError("this model has no chat template: use --raw to continue a text, or --chat-template FILE")
         if text:

@@ -58,7 +58,9 @@ def open_cluster(
     options = {**options, "chat_template": template_path and Path(template_path).absolute()}
     if (draft := options.get("draft", "auto")) not in ("auto", "none") and os.path.exists(draft):
         options = {**options, "draft": os.path.abspath(draft)}
-    model = os.path.abspath(model) if os.path.exists(model) else model
+    if adapters := options.get("adapters"):
+        options = {**options, "adapters": {name: _absolute(place) for name, place in adapters.items()}}
+    model = _absolute(model)
     with hosts.connected(address, on_gpu(options)):
         from canter.cluster.deployment import deployed  # Ray reads its settings as it is imported
 
@@ -67,3 +69,8 @@ def open_cluster(
             if opened.generates:
                 preprocessor.warm_up()
             yield Cluster(preprocessor, fleet)
+
+
+def _absolute(name: str) -> str:
+    """A hub id stays as it is."""
+    return os.path.abspath(name) if os.path.exists(name) else name

@@ -26,6 +26,7 @@ class Job:
     logprobs: int | None = None  # how many alternatives; None computes no logprob at all
     score_prompt: bool = False  # needs `logprobs`
     salt: bytes = b""  # only jobs with the same salt share prefixes
+    adapter: str | None = None  # one of those that `Limits` names
     group: str | None = None  # the jobs of a group have one share of the engine between them
 
     @property

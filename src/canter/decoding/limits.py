@@ -18,6 +18,7 @@ class Limits:
     readable: int  # the ids that have an embedding as well as a logit
     short_of_memory: bool = False  # the context is less than the model's own
     short_length: int | None = None  # see `StateLayout`
+    adapters: tuple[str, ...] = ()  # their names, in the order of their numbers
 
     def check(self, job: "Job") -> None:
         if not job.prompt:
@@ -31,5 +32,8 @@ class Limits:
             for token in (min(tokens), max(tokens)) if tokens else ():
                 if not 0 <= token < self.readable:
                     raise RequestError(f"{field} has token {token}, but ids run from 0 to {self.readable - 1}", field)
+        if job.adapter is not None and job.adapter not in self.adapters:
+            loaded = f"the model has {', '.join(self.adapters)}" if self.adapters else "the model was loaded with none"
+            raise RequestError(f"there is no adapter {job.adapter!r:.100}; {loaded}", "adapter")
         if not 0 <= (job.logprobs or 0) <= MAX_LOGPROBS:
             raise RequestError(f"logprobs must be from 0 to {MAX_LOGPROBS}", "logprobs")

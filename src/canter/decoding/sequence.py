@@ -35,6 +35,7 @@ class Sequence:
         if job.max_tokens is not None:
             self.max_length = min(limits.context, self.prompt_length + job.max_tokens)
         self.short_length = limits.short_length or limits.context
+        self.adapter = 0 if job.adapter is None else limits.adapters.index(job.adapter) + 1
         self.cursor = Cursor(constraint) if constraint else None
         self.scores = [Token(job.prompt[0])] if job.score_prompt or logits is not None else None  # until reported
 
@@ -57,7 +58,7 @@ class Sequence:
     @property
     def salt(self) -> bytes:
         """What its state depends on, besides its tokens."""
-        return bytes([len(self.tokens) > self.short_length]) + self.job.salt
+        return bytes([len(self.tokens) > self.short_length]) + self.adapter.to_bytes(4) + self.job.salt
 
     def guess_depth(self) -> int:
         """A guess is of use only if another token may follow it, and if it leaves the sequence's state valid."""

@@ -48,9 +48,9 @@ class Engine(HostedModel):
         """It takes effect before the next step. A sequence that has ended is left alone."""
         self.host.post(lambda: self._stepper.end(sequence, "cancelled") if self._scheduler.groups else None)
 
-    def logits(self, tokens: abc.Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, tokens: abc.Sequence[int], adapter: str | None = None) -> NDArray[np.float32]:
         """Of every position."""
-        self.limits.check(job := Job(tokens, max_tokens=0))
+        self.limits.check(job := Job(tokens, max_tokens=0, adapter=adapter))
         logits = np.empty((len(tokens), self.limits.vocabulary), np.float32)
         sequence = Sequence(job, collector := Collector(), self.limits, logits=logits)
         try:

@@ -74,4 +74,5 @@ def limits_of(runner: Runner, settings: EngineSettings) -> Limits:
         readable=min(vocabulary, runner.tokens),
         short_of_memory=runner.context < settings.context,
         short_length=runner.state.layout.short_length,
+        adapters=settings.adapters,
     )

@@ -22,6 +22,7 @@ class EngineSettings:
     prefix_cache: bool = True
     cache_memory: int | None = None
     memory: int | None = None
+    adapters: tuple[str, ...] = ()  # the names of those that the plan's matrices carry
 
 
 def demand_of(

@@ -164,7 +164,8 @@ class Stepper:
         if chooses:
             self._sampler.choose(sequence, guesses)
         long = len(tokens) > sequence.short_length
-        segment = Segment(start, tokens[start:stop], guesses.tree, scored + chooses, lease.tables, lease.slots, long)
+        state = lease.tables, lease.slots
+        segment = Segment(start, tokens[start:stop], guesses.tree, scored + chooses, *state, long, sequence.adapter)
         return _Part(sequence, segment, guesses, row, scored)
 
     def _take(self, part: _Part, choices: list[Choice], path: list[int]) -> Ending | None:

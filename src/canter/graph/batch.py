@@ -49,6 +49,7 @@ class Segment(NamedTuple):
     # The recurrent state before the trunk and after each row; or none. A row writes its last update, or else its slot.
     slots: Sequence[Slot]
     long: bool = False  # the sequence is past the `StateLayout`'s `short_length`
+    adapter: int = 0  # its adapter's number, or 0 for none
 
 
 class Move(NamedTuple):
@@ -85,7 +86,7 @@ def oldest_page(position: int, window: int | None) -> int:
 
 def rows_of(segment: Segment, first: int, tables: int, updates: list[int]) -> Iterator[tuple[int, ...]]:
     """The fields of each `Row` of a segment that begins at row `first`. It lists in `updates` those that they read."""
-    start, trunk, (guesses, parents), _, _, slots, long = segment
+    start, trunk, (guesses, parents), _, _, slots, long, _ = segment
     length, trunk_end = len(trunk), start + len(trunk)
     stop = first + length + len(guesses)
     slots = slots or [_NO_SLOT] * (stop - first + 1)

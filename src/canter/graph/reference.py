@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from canter.graph.adapters import Adapt, terms_of
 from canter.graph.graph import Graph
 from canter.graph.ngrams import EmbedNgrams, Hashing
 from canter.graph.ops import (
@@ -55,6 +56,7 @@ def evaluate(output: Tensor, tokens: Sequence[int], **supplied: Array) -> Array:
     """`output` at every position, in float32 throughout: no activation is quantized, and no key is rounded.
 
     `supplied` has the graph's inputs, and what is `kept` by any layer of another graph that this one reads.
+    With adapters, its "adapters" has each row's number.
     """
     order = in_order(output)
     last_use = {used: tensor for tensor in order for used in tensor.inputs}
@@ -101,6 +103,8 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             return _experts(op, *inputs)
         case Linear() as op:
             return _linear(op, *inputs)
+        case Adapt() as op:
+            return _adapt(op, named["adapters"], *inputs)
         case Normalize() as op:
             return _normalize(op, *inputs)
         case ChooseBlocks() as op:
@@ -130,6 +134,14 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
         case LinearAttention() as op:
             return _linear_attention(op, *inputs)
     raise NotImplementedError(tensor.op)
+
+
+def _adapt(op: Adapt, adapters: Array, x: Array) -> Array:
+    parts = [np.full((len(x), weight.rows), -0.0, np.float32) for weight in op.weights]
+    for part, weight in zip(parts, op.weights, strict=True):
+        for number, term in terms_of(weight).items():
+            part[adapters == number] = x[adapters == number] @ term.down.T * term.factor @ term.up.T
+    return np.hstack(parts)
 
 
 def _sigmoid(x: Array) -> Array:

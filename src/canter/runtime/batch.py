@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from canter.compiler.memory import record_format
 from canter.devices.device import Device
+from canter.graph.adapters import Adapt, terms_of
 from canter.graph.batch import MAX_ROWS, PAGE, Pages, Row, Segment, Slot, rows_of
 from canter.graph.graph import Graph
 from canter.graph.ops import Attention, Recurrent
@@ -52,6 +53,10 @@ class Batch:
         self.count, self.wanted_count, self.rows = start, start + 8, start + _COUNTS.size
         self.wanted, self.updates, self.tables = start + wanted_at, start + updates_at, start + tables_at
         self._wanted: list[int] = []
+        adapted = (weight for op in ops if isinstance(op, Adapt) for weight in op.weights)
+        self.adapter_count = max((number for weight in adapted for number in terms_of(weight)), default=0)
+        if self.adapter_count:  # the adapter's number for each row, and for each wanted one
+            self.adapters, self.wanted_adapters = device.allocate(4 * max_rows), device.allocate(4 * max_rows)
 
     def write(self, segments: Sequence[Segment]) -> None:
         if not 0 < len(segments) <= self.max_rows:
@@ -80,6 +85,18 @@ class Batch:
         if wanted != self._wanted:
             self._device.write(self.wanted, array("q", wanted).tobytes())
             self._wanted = wanted
+        if self.adapter_count:
+            self._write_adapters(segments, wanted)
+
+    def _write_adapters(self, segments: Sequence[Segment], wanted: list[int]) -> None:
+        """An adapter with a number beyond this graph's changes none of its matrices."""
+        numbers = array("i")
+        for segment in segments:
+            number = segment.adapter if 0 < segment.adapter <= self.adapter_count else 0
+            numbers.extend([number] * (len(segment.trunk) + len(segment.tree.tokens)))
+        self._device.write(self.adapters, numbers.tobytes())
+        if wanted:
+            self._device.write(self.wanted_adapters, array("i", [numbers[row] for row in wanted]).tobytes())
 
     def _write_tables(self, segments: Sequence[Segment]) -> None:
         """New tables go after the others. Once most of those are out of use, the step's are written afresh."""
@@ -112,7 +129,7 @@ class Batch:
         self._used_words += len(words)
 
     def _check(self, segment: Segment, tables: _Tables) -> None:
-        start, trunk, (guesses, parents), wanted, _, slots, _ = segment
+        start, trunk, (guesses, parents), wanted, _, slots, _, _ = segment
         rows = len(trunk) + len(guesses)
         valid = len(trunk) > 0 and 0 <= wanted <= len(trunk) and len(parents) == len(guesses)
         valid = valid and tables.least_start <= start and start + rows <= tables.places

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from canter.errors import RequestError
+from canter.graph.adapters import terms_of
 from canter.graph.batch import PAGE
 from canter.graph.graph import Graph
 from canter.graph.ops import Linear, Lookup, Route
@@ -12,7 +13,7 @@ from canter.graph.state import StateLayout
 from canter.graph.tensor import Elementwise, Tensor, Wanted
 from canter.quant import FORMATS, Float, Format, Weight
 from canter.runtime.fusion import Stage, fuse
-from canter.runtime.rewrite import merge_linears, narrow_early
+from canter.runtime.rewrite import add_adapters, merge_linears, narrow_early
 
 QUANTIZATIONS = {"q8_0": FORMATS["Q8_0"], "q4_0": FORMATS["Q4_0"]}
 
@@ -38,7 +39,7 @@ class Plan:
 
     @staticmethod
     def fusing(graph: Graph, formats: Mapping[Weight, Format]) -> "Plan":
-        graph = merge_linears(graph, formats)
+        graph = add_adapters(merge_linears(graph, formats))
         return Plan(graph, formats, tuple(fuse(graph, formats)), StateLayout.of(graph))
 
     @cached_property
@@ -50,6 +51,7 @@ class Plan:
     @property
     def footprint(self) -> Footprint:
         weights = sum(weight.rows * format.row_bytes(weight.columns) for weight, format in self.formats.items())
+        weights += sum(term.nbytes for weight in self.formats for term in terms_of(weight).values())
         mapped = sum(table.nbytes for table in self.tables if table.extents)
         return Footprint(
             weight_bytes=weights - mapped,

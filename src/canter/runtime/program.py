@@ -8,6 +8,7 @@ import numpy as np
 from canter.compiler.kernel import Kernel
 from canter.devices.device import Launch
 from canter.errors import ModelError
+from canter.graph.adapters import Adapt
 from canter.graph.batch import MAX_ROWS
 from canter.graph.graph import Graph
 from canter.graph.ngrams import EmbedNgrams
@@ -33,6 +34,7 @@ from canter.kernels.cpu import streaming
 from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, ReadChosen, Write
 from canter.kernels.panels import STRIP
 from canter.quant import Weight
+from canter.runtime.adapters import AdapterLayers
 from canter.runtime.batch import Batch
 from canter.runtime.buffers import Buffers, Place
 from canter.runtime.fusion import Stage
@@ -54,6 +56,7 @@ class Program:
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
         self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
         self._attention = SparseLayers(state, self.batch, store)
+        self._adapters = AdapterLayers(self.batch, store)
         self._groups: dict[Tensor, list[int]] = {}
         launches = [replace(launch, narrow=stage.narrow) for stage in plan.stages for launch in self._launches(stage)]
         self.launches = [*state.launches, *self._attention.preparations, *launches]
@@ -68,6 +71,8 @@ class Program:
         match op := head.op:
             case Linear():
                 yield from self._matmul(stage, op, count, epilogue, buffers)
+            case Adapt():
+                yield from self._adapters.launches(op, self._floats(head), epilogue, buffers, stage.narrow)
             case Embed():
                 yield self._embed(op, count, epilogue, buffers)
             case Normalize():

@@ -1,4 +1,4 @@
-"""Rewrites of a graph that save work and change no bit of its result."""
+"""Rewrites of a graph: those that save work and change no bit of its result, and the one that adds its adapters."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from canter.graph.adapters import Adapt, terms_of
 from canter.graph.graph import Graph
 from canter.graph.ops import Linear, Mix, Normalize, Pick, Route, SharedAttention, wanted
 from canter.graph.streams import MatchStreams, Spread
@@ -82,6 +83,30 @@ def merge_linears(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
         return parts.get(tensor) or replace(tensor, inputs=tuple(inputs))
 
     return graph.rebuilt(rebuild)
+
+
+def add_adapters(graph: Graph) -> Graph:
+    """Add its adapters' terms to each matmul that has any. Those of one input, such as gate and up, share an op."""
+    sibling_sets: dict[Tensor, dict[Tensor, Linear]] = defaultdict(dict)
+    for tensor in graph.tensors:
+        if isinstance(op := tensor.op, Linear) and any(map(terms_of, op.weights)):
+            sibling_sets[tensor.inputs[0]][tensor] = op
+    siblings_of = {tensor: siblings for siblings in sibling_sets.values() for tensor in siblings}
+    additions: dict[Tensor, Tensor] = {}
+
+    def rebuild(tensor: Tensor, inputs: list[Tensor]) -> Tensor:
+        rebuilt = replace(tensor, inputs=tuple(inputs))
+        if tensor not in siblings_of:
+            return rebuilt
+        if tensor not in additions:
+            siblings, start = siblings_of[tensor], 0
+            weights = tuple(weight for op in siblings.values() for weight in op.weights)
+            whole = Tensor(Adapt(weights), tuple(inputs), sum(member.width for member in siblings))
+            for member in siblings:
+                additions[member], start = whole.columns(start, start + member.width), start + member.width
+        return additions[tensor] + rebuilt  # the matmul's epilogue does the adding
+
+    return graph.rebuilt(rebuild) if siblings_of else graph
 
 
 def _merged(siblings: Mapping[Tensor, Linear]) -> Linear:
