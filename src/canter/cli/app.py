@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from canter.cli.batch import batch
 from canter.cli.bench import bench
 from canter.cli.embed import embed
 from canter.cli.inspect import inspect
@@ -20,7 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run, serve, embed, bench, profile, inspect, perplexity):
+for command in (run, serve, batch, embed, bench, profile, inspect, perplexity):
     app.command()(with_flags(command))
 
 
