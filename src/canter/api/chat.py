@@ -1,11 +1,11 @@
 """A chat's prompt, and the format of the answer that may follow it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from reprlib import repr as brief
 from typing import get_args
 
-from canter.api.protocol import Chat, Effort
+from canter.api.protocol import Chat, Effort, Message
 from canter.errors import RequestError
 from canter.text.answer import AnswerFormat, ToolUse
 from canter.text.channels import Channels
@@ -30,6 +30,7 @@ class ChatFormat:
         self._template = ChatTemplate(source, tokenizer, tool_source)
         self.channels = Channels.of(template.source)
         self.reasoning = None if self.channels else Reasoning.of(template.source)
+        self.reasons = bool(self.reasoning or self.channels)
         reasoning_tags = (self.reasoning.start, self.reasoning.end) if self.reasoning else ()
         self.markers = (*self._calls.markers, *reasoning_tags, *(self.channels.markers if self.channels else ()))
 
@@ -82,6 +83,17 @@ class ChatFormat:
                 named = '{"type": "function", "function": {"name": ...}}'
                 problem = f'must be "auto", "none", "required" or {named}, not {brief(other)}'
         raise RequestError(f"tool_choice {problem}", "tool_choice")
+
+
+def instructions(messages: Sequence[Message]) -> list[Message]:
+    return [message for message in messages if message["role"] in ("system", "developer")]
+
+
+def with_opening(chat: Chat, system: str | None, examples: Sequence[Message] = ()) -> Chat:
+    """`system` is for a chat that does not begin with its own. The examples follow either."""
+    own = instructions(chat.messages[:1])
+    opening = own or ([{"role": "system", "content": system}] if system else [])
+    return replace(chat, messages=[*opening, *examples, *chat.messages[len(own) :]])
 
 
 def _variables(chat: Chat) -> dict[str, object]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 
-from canter.api.chat import ChatFormat
+from canter.api.chat import ChatFormat, with_opening
 from canter.api.options import CONSTRAINTS, Options
 from canter.api.protocol import Chat, Completion, PreparedRequest, Request
 from canter.api.sampling import logit_bias_from, salt_from, sampling_from, seed_from
@@ -19,6 +19,7 @@ from canter.errors import CanterError, ContextLengthError, RequestError
 from canter.text.answer import AnswerFormat
 from canter.text.spellings import Spellings
 from canter.text.template import ChatTemplate
+from canter.text.template.messages import checked_messages
 from canter.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Preprocessor:
         self.usual_adapter: str | None = None  # for requests that name none
         self._limits = limits
         self._defaults = defaults
+        self._default_options = checked(Options, defaults.options)
         self._chat_format = ChatFormat(template, tokenizer) if template else None
         self.spellings = Spellings(tokenizer, self._chat_format.markers if self._chat_format else ())
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)
@@ -52,7 +54,7 @@ class Preprocessor:
 
     @property
     def reasons(self) -> bool:
-        return self._chat_format is not None and bool(self._chat_format.reasoning or self._chat_format.channels)
+        return self._chat_format is not None and self._chat_format.reasons
 
     def warm_up(self) -> None:
         """Build now what early requests would wait for. A fault is left for the requests that it concerns."""
@@ -62,7 +64,7 @@ class Preprocessor:
             self.render(Chat([{"role": "user", "content": "Hi"}]), self._limits.context)
 
     def prepare(self, request: Request) -> PreparedRequest:
-        given, options = request.input, checked(Options, request.options)
+        given, options = request.input, self._with_defaults(checked(Options, request.options))
         n = _SAMPLES.checked("n", request.n)
         logprobs, constraint = options.get("logprobs"), _constraint_option(options)
         score_prompt = isinstance(given, Completion) and given.score_prompt
@@ -112,15 +114,22 @@ class Preprocessor:
             message = f"{error}; the context is {self._limits.context} tokens"
             raise ContextLengthError(message, "messages" if isinstance(given, Chat) else "prompt") from None
 
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        endless = {"stop": ()} if options.get("ignore_eos") else {}  # a model's own stop strings are its end tokens
+        return self._default_options | endless | options
+
     def _chat(self, chat: Chat, limit: int) -> tuple[list[int], AnswerFormat]:
         if self._chat_format is None:
             message = "this model has no chat template: give it a plain prompt, or load it with chat_template"
             raise RequestError(message, "messages")
+        if self._defaults.system or self._defaults.examples:
+            chat = replace(chat, messages=checked_messages(chat.messages))
+            chat = with_opening(chat, self._defaults.system, self._defaults.examples)
         return self._chat_format.render(chat, limit)
 
     def _completion(self, completion: Completion, limit: int) -> list[int]:
         prompt = completion.prompt
-        if not completion.suffix:
+        if completion.suffix is None:
             if isinstance(prompt, str):
                 return self.tokenizer.encode(prompt, add_special=True, limit=limit)
             return token_ids("prompt", prompt)
@@ -128,7 +137,7 @@ class Preprocessor:
             raise RequestError("suffix needs fill-in-the-middle tokens, and this model has none", "suffix")
         if not isinstance(prompt, str):
             raise RequestError(f"suffix needs a prompt of text, not {brief(prompt)}", "suffix")
-        return self.tokenizer.encode_gap(prompt, completion.suffix, limit)
+        return self.tokenizer.encode_gap(prompt, completion.suffix, limit, completion.files)
 
 
 def _constraint_option(options: Mapping[str, Any]) -> str | None:

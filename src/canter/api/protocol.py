@@ -33,6 +33,7 @@ class Completion:
     prompt: str | Sequence[int]
     suffix: str | None = None  # fill in the middle
     score_prompt: bool = False  # the first chunk then has `prompt_tokens`
+    files: Sequence[tuple[str, str]] = ()  # with a suffix: the names and texts of others, which the model sees first
 
 
 @dataclass(frozen=True)

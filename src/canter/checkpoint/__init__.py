@@ -3,8 +3,9 @@
 from canter.checkpoint.generation import GenerationConfig
 from canter.checkpoint.kinds import Checkpoint, GgufCheckpoint, HubCheckpoint
 from canter.checkpoint.metadata import Metadata
-from canter.checkpoint.opening import open_checkpoint, open_sidecar, open_text
+from canter.checkpoint.opening import find_local, open_checkpoint, open_newest, open_sidecar, open_text, stored_models
 from canter.checkpoint.source import GgufText, HubText, TextSource
+from canter.checkpoint.stored import StoredModel
 
 __all__ = [
     "Checkpoint",
@@ -14,8 +15,12 @@ __all__ = [
     "HubCheckpoint",
     "HubText",
     "Metadata",
+    "StoredModel",
     "TextSource",
+    "find_local",
     "open_checkpoint",
+    "open_newest",
     "open_sidecar",
     "open_text",
+    "stored_models",
 ]

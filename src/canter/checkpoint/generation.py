@@ -1,10 +1,12 @@
 """A model's own sampling defaults and end tokens."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from canter.checkpoint.metadata import Metadata
 
+USUAL_WINDOW = 64  # the tokens that llama.cpp and Ollama penalize unless told otherwise
 _NO_TOKEN = (None, -1, 0xFFFFFFFF)  # some files say "none" with -1, or with its unsigned twin
 
 
@@ -19,6 +21,10 @@ class GenerationConfig:
     repetition_penalty: float | None = None
     end_tokens: tuple[int, ...] = ()
     suppressed_tokens: tuple[int, ...] = ()  # that it must not write
+    # An Ollama model may also state these.
+    options: Mapping[str, Any] = field(default_factory=dict)  # a request's, unchecked; they come before those above
+    system: str = ""  # for a chat that has no system message
+    examples: Sequence[Mapping[str, str]] = ()  # messages that every chat begins with
 
 
 def from_hub(stated: Metadata, config: Metadata) -> GenerationConfig:

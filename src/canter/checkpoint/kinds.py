@@ -13,6 +13,7 @@ from canter.checkpoint.gguf_file import GgufFile, read_weights
 from canter.checkpoint.hub import FindSidecar
 from canter.checkpoint.hub.names import MODULES
 from canter.checkpoint.metadata import Metadata
+from canter.checkpoint.ollama import Manifest
 from canter.checkpoint.safetensors_file import ADAPTER, ADAPTER_ADVICE, adapter_refusal, read_folder
 from canter.checkpoint.source import GgufText, HubText
 from canter.errors import ModelError, UnsupportedError
@@ -98,6 +99,7 @@ class GgufCheckpoint:
     shapes: Mapping[str, tuple[int, ...]] = field(repr=False)  # of every tensor
     on_disk: bool  # or else only the headers have been fetched, and no tensor can be read
     find_sidecar: FindSidecar | None = field(default=None, repr=False)
+    manifest: Manifest | None = None  # in Ollama's store
 
     @classmethod
     def open(cls, name: str, parts: Sequence[GgufFile], *, on_disk: bool) -> "GgufCheckpoint":
@@ -132,7 +134,8 @@ class GgufCheckpoint:
         return read_weights(self.parts, wanted, INTEGERS)
 
     def generation(self) -> GenerationConfig:
-        return generation.from_gguf(self.keys)
+        own = generation.from_gguf(self.keys)
+        return self.manifest.generation(own) if self.manifest else own
 
 
 Checkpoint: TypeAlias = HubCheckpoint | GgufCheckpoint

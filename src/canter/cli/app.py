@@ -8,6 +8,7 @@ from canter.cli.batch import batch
 from canter.cli.bench import bench
 from canter.cli.embed import embed
 from canter.cli.inspect import inspect
+from canter.cli.library import list_models, pull, rm
 from canter.cli.options import with_flags
 from canter.cli.perplexity import perplexity
 from canter.cli.profile import profile
@@ -23,6 +24,9 @@ app = typer.Typer(
 )
 for command in (run, serve, batch, embed, bench, profile, inspect, perplexity):
     app.command()(with_flags(command))
+app.command("pull")(pull)
+app.command("list")(with_flags(list_models))
+app.command("rm")(rm)
 
 
 def _show_version(asked: bool) -> None:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from canter.api.options import FitOptions
@@ -13,7 +14,7 @@ from canter.errors import CanterError, ResourceError
 
 def inspect(model: ModelArgument, fit: FitOptions, as_json: AsJson = False) -> None:
     """Show what a model is, and whether it can run here."""
-    facts = _facts(model, fit)
+    facts = facts_of(model, fit)
     if as_json:
         print(json.dumps(facts, indent=2))
         return
@@ -51,7 +52,7 @@ def _on_disk(facts: Mapping[str, Any]) -> str:
     return "; ".join(parts) or "nothing"
 
 
-def _facts(model: str, fit: Mapping[str, Any]) -> dict[str, Any]:
+def facts_of(model: str | Path, fit: Mapping[str, Any]) -> dict[str, Any]:
     from canter.api.loading import open_dialogue
     from canter.cache import bytes_for
     from canter.compiler import host_target

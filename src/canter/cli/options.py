@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 ModelArgument = Annotated[
     str,
-    typer.Argument(help="A .gguf file, a Hugging Face folder, or a hub id such as owner/name[:Q4_K_M]."),
+    typer.Argument(
+        help="A .gguf file, a Hugging Face folder, a hub id such as owner/name[:Q4_K_M], or a name in Ollama's store."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -33,6 +34,8 @@ class Host:
         self.name, self.ledger, self.team = name, Ledger(), Team()
         # Each says whether it did anything. Once none does, nothing can change until a command comes.
         self.steppers: list[Callable[[], bool]] = []
+        # With this, models come and go. A crowded load calls it, and it closes another model or says that it cannot.
+        self.make_room: Callable[[], bool] | None = None
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="canter-host", daemon=True)
@@ -55,7 +58,16 @@ class Host:
 
     @contextmanager
     def account(self, demand: Demand, available: Callable[[], int]) -> Iterator[Account]:
-        account = self.call(lambda: self.ledger.open(demand, available()))
+        make_room = self.make_room
+
+        def open_account(insist: bool) -> Account | None:
+            if not insist and self.ledger.is_crowded(demand, available()):
+                return None
+            return self.ledger.open(demand, available(), others_may_leave=make_room is not None)
+
+        insist = make_room is None
+        while (account := self.call(partial(open_account, insist))) is None:
+            insist = not (make_room and make_room())
         try:
             yield account
         finally:

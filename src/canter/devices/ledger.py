@@ -8,6 +8,7 @@ from canter.errors import ResourceError
 
 LEAST_IDLE_BYTES = 256 << 20
 WORKING_BYTES = 320 << 20  # what the tokenizer, the compiler and a step's buffers take after memory is measured
+_LEAST_RESIDENT_SHARE = 0.9  # of the memory that a model whose experts are on disk would have alone
 
 
 class Holder(Protocol):
@@ -31,6 +32,7 @@ class Demand:
 
     weight_bytes: int
     least_cache_bytes: int = 0  # which no later model may take from it
+    usual_cache_bytes: int = 0  # with less than this, it is crowded
     cache_bytes: int | None = None  # a cap of the user's, in place of the default
     device_bytes: int | None = None  # all that may be used, by the user's word, in place of what is measured
     committed_pools: float = 0  # of the cache, in budgets, if each takes all its memory as it is made
@@ -61,6 +63,10 @@ class Account:
         return min(self.budget, max(self.weight_bytes, LEAST_IDLE_BYTES))
 
     @property
+    def usual_bytes(self) -> int:
+        return min(self.budget, max(self.demand.least_cache_bytes, self.demand.usual_cache_bytes))
+
+    @property
     def fixed_bytes(self) -> int:
         return _loaded_bytes(self.demand, self.expert_room) + int(self.demand.committed_pools * self.budget)
 
@@ -85,10 +91,45 @@ class Ledger:
         self._accounts: list[Account] = []
         self._measured = 0
 
-    def open(self, demand: Demand, available: int) -> Account:
-        """`available` is what the system says is free, of which the open accounts' memory is no part."""
+    def open(self, demand: Demand, available: int, *, others_may_leave: bool = False) -> Account:
+        """`available` is what the system says is free, of which the open accounts' memory is no part.
+
+        If `others_may_leave`, its budget is what it would be alone, so that its context does not depend on them.
+        """
+        measured = self._measure(available)
+        account = self._terms(demand, measured)
+        if others_may_leave and not demand.committed_pools:
+            account.budget = Ledger()._terms(demand, measured).budget
+        self._accounts.append(account)
+        self._measured = measured
+        self._balance()
+        return account
+
+    def is_crowded(self, demand: Demand, available: int) -> bool:
+        """Whether a newcomer, or a model that is here, would be short of memory that it has when it is alone."""
+        measured = self._measure(available)
+        try:
+            alone = Ledger()._terms(demand, measured)
+        except ResourceError:
+            return False
+        try:
+            shared = self._terms(demand, measured)
+        except ResourceError:
+            return True
+        if shared.weight_bytes < alone.weight_bytes * (1 if alone.expert_room is None else _LEAST_RESIDENT_SHARE):
+            return True
+        sharing = [each for each in self._accounts if not each.demand.committed_pools]
+        if shared.budget < alone.usual_bytes:
+            return True
+        room = _default_room(self._spare(measured, demand) - shared.fixed_bytes)
+        return any(room < each.usual_bytes for each in sharing)
+
+    def _measure(self, available: int) -> int:
         loaded = sum(account.fixed_bytes for account in self._accounts if account.holder)
-        measured = available + loaded + sum(holder.used_bytes for holder in self.sharing())
+        return available + loaded + sum(holder.used_bytes for holder in self.sharing())
+
+    def _terms(self, demand: Demand, measured: int) -> Account:
+        """The account that a newcomer would get."""
         spare = self._spare(measured, demand)
         promised = sum(each.demand.least_cache_bytes for each in self._accounts if not each.demand.committed_pools)
         free = spare - max(promised, sum(holder.held_bytes for holder in self.sharing()))
@@ -103,9 +144,6 @@ class Ledger:
         budget = _default_room(spare) if demand.cache_bytes is None else min(demand.cache_bytes, spare)
         account = Account(self, demand, int(budget / max(demand.committed_pools, 1)))
         account.expert_room = expert_room
-        self._accounts.append(account)
-        self._measured = measured
-        self._balance()
         return account
 
     def close(self, account: Account) -> None:

@@ -11,6 +11,8 @@ from canter.graph.batch import PAGE
 from canter.runtime import Plan
 from canter.runtime.store import reads_files
 
+_USUAL_TOKENS = 4096  # a server unloads other models before it leaves one with room for fewer
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
@@ -32,6 +34,7 @@ def demand_of(
     demand = Demand(
         weight_bytes=footprint.weight_bytes + (0 if reads_files(device) else footprint.table_bytes),
         least_cache_bytes=bytes_for(plan.state, PAGE if settings.context_may_shrink else settings.context),
+        usual_cache_bytes=bytes_for(plan.state, min(settings.context, _USUAL_TOKENS)),
         cache_bytes=settings.cache_memory,
         device_bytes=settings.memory,
         committed_pools=sum(shares_for(plan.state)) if device.commits_reservations else 0,

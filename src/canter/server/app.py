@@ -15,21 +15,32 @@ from canter.api.protocol import Backend
 from canter.errors import CanterError
 from canter.server import operations, static
 from canter.server.budget import Budgeted
-from canter.server.dialects import anthropic, chat, completions, embeddings, ollama, ollama_models, responses
+from canter.server.dialects import (
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    llama_cpp,
+    ollama,
+    ollama_models,
+    ollama_store,
+    responses,
+)
 from canter.server.failures import explain
 from canter.server.guards import KeyGuard, SiteGuard
+from canter.server.library import Library
 from canter.server.monitoring import AccessLog
 from canter.server.routes import openapi
-from canter.server.service import Service
+from canter.server.service import Commons
 from canter.server.settings import Settings
 
-_MODULES = (chat, completions, embeddings, responses, anthropic, ollama, ollama_models, operations, static)
-_ROUTES = [route for module in _MODULES for route in module.ROUTES]
+_DIALECTS = (chat, completions, embeddings, responses, anthropic, ollama, ollama_models, ollama_store, llama_cpp)
+_ROUTES = [route for module in (*_DIALECTS, operations, static) for route in module.ROUTES]
 
 
-def create_app(backend: Backend, settings: Settings | None = None) -> Starlette:
+def create_app(backend: Backend | Library, settings: Settings | None = None) -> Starlette:
     settings = settings or Settings()
-    service = Service(backend, settings)
+    commons = Commons(backend if isinstance(backend, Library) else Library.of(backend), settings)
     # The guards decide who gets in, so CORS says yes to all. A preflight has no key, and a 401 must be readable.
     cors = Middleware(
         CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], allow_private_network=True
@@ -37,10 +48,10 @@ def create_app(backend: Backend, settings: Settings | None = None) -> Starlette:
     guards = [cors, Middleware(KeyGuard, settings.keys)] if settings.keys else [Middleware(SiteGuard, settings), cors]
     app = Starlette(
         routes=[*_ROUTES, Route("/openapi.json", _describe)],
-        middleware=[Middleware(AccessLog, service.metrics), *guards, Middleware(Budgeted, service.budget)],
+        middleware=[Middleware(AccessLog, commons.metrics), *guards, Middleware(Budgeted, commons.budget)],
         exception_handlers=dict.fromkeys((CanterError, HTTPException), _report),
     )
-    app.state.service = service
+    app.state.commons = commons
     return app
 
 

@@ -2,7 +2,6 @@
 
 from canter.server.bodies import Unset, Unsupported
 
-USUAL_WINDOW = 64  # the tokens that llama.cpp and Ollama penalize unless told otherwise
 _USUAL_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 
 ALIASES = {

@@ -2,17 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
 from canter.api.protocol import Chunk, PreparedRequest, Request
 from canter.api.results import merge
 from canter.decoding.job import Usage
+from canter.errors import ResourceError
 from canter.server import sizes
 from canter.server.admission import Queue
 from canter.server.budget import Claim
-from canter.server.monitoring import Metrics
+from canter.server.monitoring import ModelMetrics
 from canter.server.preparing import Preparer
 
 _MERGED_CHUNKS = 64  # so that a stream which has fallen behind still has events of a modest size
@@ -44,7 +45,14 @@ class Backlog:
 class Generation:
     """One body's requests. Their chunks gather here however slowly the client reads, so it holds up nobody."""
 
-    def __init__(self, requests: Sequence[Request], preparer: Preparer, queue: Queue, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        preparer: Preparer,
+        queue: Queue,
+        metrics: ModelMetrics,
+        make_room: Callable[[], Awaitable[bool]],
+    ) -> None:
         self.prompts: list[Sequence[int]] = []  # known once every request is prepared
         self.usages: list[Usage] = []
         self.backlog = Backlog()
@@ -54,6 +62,7 @@ class Generation:
         self._preparer = preparer
         self._queue = queue
         self._metrics = metrics
+        self._make_room = make_room
 
     async def run(self, claim: Claim, key: str | None, stream: bool) -> None:
         samples = sum(request.n for request in self._requests)
@@ -77,6 +86,20 @@ class Generation:
         backlog, self.backlog = self.backlog, Backlog()
         return backlog
 
+    async def _chunks(self, prepared: PreparedRequest, stream: bool) -> AsyncGenerator[Chunk, None]:
+        """A prompt that other models leave too little memory for is tried again as each of them is unloaded."""
+        begun = False
+        while True:
+            try:
+                async with aclosing(self._preparer.backend.chunks(prepared, stream=stream, paced=True)) as chunks:
+                    async for chunk in chunks:
+                        begun = True
+                        yield chunk
+                return
+            except ResourceError:
+                if begun or not await self._make_room():
+                    raise
+
     async def _gather(
         self,
         request: Request,
@@ -86,7 +109,7 @@ class Generation:
         stream: bool,
         prepare_seconds: float,
     ) -> None:
-        async with aclosing(self._preparer.backend.chunks(prepared, stream=stream, paced=True)) as chunks:
+        async with aclosing(self._chunks(prepared, stream)) as chunks:
             async for chunk in chunks:
                 self.backlog.add(replace(chunk, index=first_index + chunk.index) if first_index else chunk)
                 claim.hold(sizes.of_chunk(request, chunk))

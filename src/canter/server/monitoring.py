@@ -1,7 +1,9 @@
 """Prometheus metrics, and one log line a request. Neither holds any of a prompt's or an answer's text."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -10,10 +12,10 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from canter.api.logs import plain_text
-from canter.api.protocol import Backend
 from canter.decoding.job import Usage
 from canter.server.budget import MemoryBudget
 from canter.server.failures import logger
+from canter.server.library import Library
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000)
@@ -38,60 +40,88 @@ def summary(usages: Sequence[Usage]) -> str:
     )
 
 
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens of finished samples",
+    "cached_tokens": "Prompt tokens that came from the prefix cache",
+    "completion_tokens": "Generated tokens of finished samples",
+    "steps": "Steps that produced those tokens",
+    "guesses": "Guesses that lookahead checked",
+    "accepted_guesses": "Guesses that became tokens",
+}
+_HISTOGRAMS = {
+    "queue_seconds": ("Time spent waiting for the engine", _SECONDS),
+    "time_to_first_token_seconds": ("From arrival to the first token", _SECONDS),
+    "tokens_per_second": ("Generation rate of a sample", _RATES),
+}
+_LOADS = (  # each with its field of `Load`
+    (GaugeMetricFamily, "sequences_running", "Sequences in the batch", "running"),
+    (GaugeMetricFamily, "sequences_waiting", "Sequences in the queue", "waiting"),
+    (GaugeMetricFamily, "cache_held_bytes", "Cache held by running sequences", "bytes_held"),
+    (GaugeMetricFamily, "cache_reusable_bytes", "Cache kept only for reuse", "bytes_cached"),
+    (GaugeMetricFamily, "cache_budget_bytes", "The cap on cache memory", "bytes_budget"),
+    (CounterMetricFamily, "preemptions", "Sequences set aside for lack of memory", "preemptions"),
+)
+
+
 class Metrics:
-    def __init__(self, backend: Backend, budget: MemoryBudget) -> None:
+    """With several models, whatever concerns one has the label `model`."""
+
+    def __init__(self, library: Library, budget: MemoryBudget) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_LoadCollector(backend, budget))
+        self.registry.register(_LoadCollector(library, budget))
         ProcessCollector(registry=self.registry)
-        self.requests = self._counter("requests", "HTTP requests", ("route", "status"))
-        self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished samples")
-        self._cached = self._counter("cached_tokens", "Prompt tokens that came from the prefix cache")
-        self._completion = self._counter("completion_tokens", "Generated tokens of finished samples")
-        self._steps = self._counter("steps", "Steps that produced those tokens")
-        self._guesses = self._counter("guesses", "Guesses that lookahead checked")
-        self._accepted = self._counter("accepted_guesses", "Guesses that became tokens")
-        self._queued = self._histogram("queue_seconds", "Time spent waiting for the engine", _SECONDS)
-        self._first = self._histogram("time_to_first_token_seconds", "From arrival to the first token", _SECONDS)
-        self._rate = self._histogram("tokens_per_second", "Generation rate of a sample", _RATES)
+        place: dict[str, Any] = {"namespace": "canter", "registry": self.registry}
+        self.requests = Counter("requests", "HTTP requests", ("route", "status"), **place)
+        self._labels = labels = ["model"] if library.several else []
+        self._counters = {name: Counter(name, meaning, labels, **place) for name, meaning in _COUNTERS.items()}
+        self._histograms = {
+            name: Histogram(name, meaning, labels, buckets=buckets, **place)
+            for name, (meaning, buckets) in _HISTOGRAMS.items()
+        }
+
+    def of(self, model: str) -> "ModelMetrics":
+        if not self._labels:
+            return ModelMetrics(self._counters, self._histograms)
+        counters = {name: counter.labels(model) for name, counter in self._counters.items()}
+        return ModelMetrics(counters, {name: each.labels(model) for name, each in self._histograms.items()})
+
+
+@dataclass(frozen=True)
+class ModelMetrics:
+    counters: Mapping[str, Counter]
+    histograms: Mapping[str, Histogram]
 
     def count(self, usage: Usage, prepare_seconds: float) -> None:
-        self._prompt.inc(usage.prompt_tokens)
-        self._cached.inc(usage.cached_tokens)
-        self._completion.inc(usage.completion_tokens)
-        self._steps.inc(usage.steps)
-        self._guesses.inc(usage.guesses)
-        self._accepted.inc(max(usage.completion_tokens - usage.steps, 0))  # a step yields one token unguessed
-        self._queued.observe(usage.queue_seconds)
-        self._first.observe(prepare_seconds + usage.queue_seconds + usage.prompt_seconds)
+        counters, histograms = self.counters, self.histograms
+        for name in ("prompt_tokens", "cached_tokens", "completion_tokens", "steps", "guesses"):
+            counters[name].inc(getattr(usage, name))
+        counters["accepted_guesses"].inc(max(usage.completion_tokens - usage.steps, 0))  # a step yields one unguessed
+        histograms["queue_seconds"].observe(usage.queue_seconds)
+        histograms["time_to_first_token_seconds"].observe(prepare_seconds + usage.queue_seconds + usage.prompt_seconds)
         if rate := tokens_per_second(usage):
-            self._rate.observe(rate)
-
-    def _counter(self, name: str, meaning: str, labels: Sequence[str] = ()) -> Counter:
-        return Counter(name, meaning, labels, namespace="canter", registry=self.registry)
-
-    def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-        return Histogram(name, meaning, buckets=buckets, namespace="canter", registry=self.registry)
+            histograms["tokens_per_second"].observe(rate)
 
 
 class _LoadCollector(Collector):
-    def __init__(self, backend: Backend, budget: MemoryBudget) -> None:
-        self._backend = backend
+    def __init__(self, library: Library, budget: MemoryBudget) -> None:
+        self._library = library
         self._budget = budget
 
     def collect(self) -> Iterator[Metric]:
-        load = self._backend.load()
-        yield GaugeMetricFamily("canter_sequences_running", "Sequences in the batch", load.running)
-        yield GaugeMetricFamily("canter_sequences_waiting", "Sequences in the queue", load.waiting)
-        yield GaugeMetricFamily("canter_cache_held_bytes", "Cache held by running sequences", load.bytes_held)
-        yield GaugeMetricFamily("canter_cache_reusable_bytes", "Cache kept only for reuse", load.bytes_cached)
-        yield GaugeMetricFamily("canter_cache_budget_bytes", "The cap on cache memory", load.bytes_budget)
-        yield CounterMetricFamily("canter_preemptions", "Sequences set aside for lack of memory", load.preemptions)
+        loads = {model.name: backend.load() for model, backend in self._library.loaded()}
+        several = self._library.several
+        for kind, name, meaning, field in _LOADS:
+            family = kind(f"canter_{name}", meaning, labels=["model"] if several else [])
+            for model, load in loads.items():
+                family.add_metric([model] if several else [], getattr(load, field))
+            yield family
+        yield GaugeMetricFamily("canter_models_loaded", "Models in memory", len(loads))
         yield GaugeMetricFamily("canter_request_held_bytes", "Memory held by requests", self._budget.held)
         yield GaugeMetricFamily("canter_request_budget_bytes", "The cap on requests' memory", self._budget.limit)
 
 
 class AccessLog:
-    """Logs and counts each request. A handler may leave a `status` and a `summary` in the scope's "canter.log"."""
+    """Logs and counts each request. A handler may leave a `status`, `model` and `summary` in "canter.log"."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
@@ -115,4 +145,5 @@ class AccessLog:
             self._metrics.requests.labels(route, entry["status"]).inc()
             method, path = scope["method"][:20], quote(scope["path"][:200])
             seconds = time.perf_counter() - start
-            logger.info("%s %s %s %.3fs%s", method, path, entry["status"], seconds, entry["summary"])
+            model = f" model={entry['model']}" if "model" in entry else ""
+            logger.info("%s %s %s %.3fs%s%s", method, path, entry["status"], seconds, model, entry["summary"])

@@ -7,18 +7,21 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from canter.api.protocol import ModelInfo
 from canter.errors import UnsupportedError
 from canter.server import sizes
-from canter.server.bodies import Body, Ids, Object, Unsupported
+from canter.server.bodies import Ids, Object, Unsupported
 from canter.server.failures import speaks_anthropic
+from canter.server.library import ServedModel
+from canter.server.options import ModelBody
 from canter.server.routes import JsonRoute, served
 from canter.server.service import Service
-from canter.server.writers import model_name, timestamp
+from canter.server.writers import timestamp
 
 _OTHER_JOBS = ("/v1/audio/{job:path}", "/v1/images/{job:path}")
 
 
-class TokenizeBody(Body):
+class TokenizeBody(ModelBody):
     content: str
     add_special: bool = False
     with_pieces: bool = False
@@ -26,7 +29,7 @@ class TokenizeBody(Body):
     unsupported: ClassVar[Unsupported] = {"parse_special": (True,)}
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(ModelBody):
     tokens: Ids
 
 
@@ -51,13 +54,16 @@ async def detokenize(body: DetokenizeBody, service: Service) -> Response:
 
 
 async def list_models(request: Request) -> Response:
-    name = model_name(served(request).backend.info)
-    page = {"has_more": False, "first_id": name, "last_id": name} if speaks_anthropic(request.scope) else {}
-    return JSONResponse({"object": "list", "data": [_model(request, name)], **page})
+    models = [_model(request, model, info) for model, info in await served(request).library.listing()]
+    names = [model["id"] for model in models] or [None]
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]} if speaks_anthropic(request.scope) else {}
+    return JSONResponse({"object": "list", "data": models, **page})
 
 
 async def get_model(request: Request) -> Response:
-    return JSONResponse(_model(request, request.path_params["name"]))
+    library = served(request).library
+    model = await library.find(request.path_params["name"])
+    return JSONResponse(_model(request, model, await library.describe(model)))
 
 
 async def refuse(request: Request) -> Response:
@@ -71,16 +77,15 @@ def _piece(spelling: bytes) -> str | list[int]:
         return list(spelling)
 
 
-def _model(request: Request, name: str) -> Object:
-    service = served(request)
-    context = service.backend.info.context
-    model = {"id": name, "context_length": context, "max_model_len": context}  # clients look for one or the other
+def _model(request: Request, model: ServedModel, info: ModelInfo) -> Object:
+    started, context = served(request).started, info.context
+    facts = {"id": model.name, "context_length": context, "max_model_len": context}  # clients look for either
     if not speaks_anthropic(request.scope):
-        return model | {"object": "model", "created": service.started, "owned_by": "canter"}
-    return model | {
+        return facts | {"object": "model", "created": started, "owned_by": "canter", "status": {"value": model.status}}
+    return facts | {
         "type": "model",
-        "display_name": model_name(service.backend.info),
-        "created_at": timestamp(service.started),
+        "display_name": model.name,
+        "created_at": timestamp(started),
         "lifecycle": "active",
         "max_input_tokens": context,
         "max_tokens": context,
@@ -94,6 +99,7 @@ ROUTES = [
     JsonRoute("/detokenize", DetokenizeBody, detokenize),
     Route("/v1/models", list_models),
     Route("/v1/models/", list_models, include_in_schema=False),
+    Route("/models", list_models, include_in_schema=False),  # where llama.cpp's clients look
     Route("/v1/models/{name:path}", get_model),
     *(Route(path, refuse, methods=["POST"], include_in_schema=False) for path in _OTHER_JOBS),
 ]

@@ -5,13 +5,15 @@ import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast, get_type_hints
 
-from pydantic import AfterValidator, AliasChoices, Field, create_model, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, PlainValidator, create_model, model_validator
 
 from canter.api import values
 from canter.api.options import Options
+from canter.checkpoint.generation import USUAL_WINDOW
 from canter.errors import RequestError
 from canter.server import foreign
 from canter.server.bodies import Body, Many, Names, Object, Unset, Unsupported
+from canter.server.durations import seconds_in
 
 _JSON_TYPES: dict[type[values.Option], Any] = {  # any other kind has its Python type
     values.Strings: str | Many[str],
@@ -80,7 +82,7 @@ class OptionsBody(_OptionFields):
         given |= {name: value for name, value in own.items() if value is not None}
         if "repeat_penalty" in given:
             given["repetition_penalty"] = given.pop("repeat_penalty")
-            given.setdefault("repetition_window", foreign.USUAL_WINDOW)
+            given.setdefault("repetition_window", USUAL_WINDOW)
         if given.get("seed") == -1:  # which asks for a random one, even of a server that has a default
             given["seed"] = secrets.randbits(64)
         if not given.pop("cache_prompt"):
@@ -88,10 +90,22 @@ class OptionsBody(_OptionFields):
         return cast(Options, {name: value for name, value in given.items() if value is not None})
 
 
-class GenerationBody(OptionsBody):
-    """The body of any request that generates."""
+class ModelBody(Body):
+    """The body of any request that uses a model."""
 
     model: str = ""
+    keep_alive: Annotated[float | None, PlainValidator(seconds_in, json_schema_input_type=float | str)] = None
+
+
+class NamingBody(Body):
+    """The body of a request about a model, whose field Ollama used to call `name`."""
+
+    model: str = Field(default="", validation_alias=AliasChoices("model", "name"))
+
+
+class GenerationBody(OptionsBody, ModelBody):
+    """The body of any request that generates."""
+
     stream: bool = False
     chat_template_kwargs: Object = Field(default_factory=dict)
 

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from canter.api.options import CONSTRAINTS
 from canter.api.protocol import Backend, Chat, Completion, PreparedRequest, Request
@@ -11,23 +12,39 @@ from canter.errors import RequestError
 from canter.server import sizes
 from canter.server.budget import Claim
 from canter.server.failures import Failure
+from canter.server.history import prepare_truncated
 from canter.server.settings import Settings
 
 _SHORT_BYTES = 1 << 18  # held by a request whose prompt is tokenized within some milliseconds
 
 
+class PreparingThreads:
+    """For all models together."""
+
+    def __init__(self) -> None:
+        self.short, self.long = ThreadPool(8), ThreadPool(2)
+        self.grammars = GrammarPools()
+
+
 class Preparer:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, threads: PreparingThreads) -> None:
         self.backend = backend
         self._settings = settings
-        self._short, self._long = ThreadPool(8), ThreadPool(2)
-        self._grammars = GrammarPools()
+        self._threads = threads
+        self._prepare = partial(prepare_truncated, backend) if settings.truncate else backend.prepare
 
     def settled(self, requests: Sequence[Request], key: str | None) -> list[Request]:
         """One body's requests as one group, with the server's defaults, and kept apart from other keys' prefixes."""
         group = secrets.token_hex(8)
+        settings = self._settings
         return [
-            replace(each, options=self._settings.with_defaults(each.options, key), group=group) for each in requests
+            replace(
+                each,
+                input=settings.with_system(each.input),
+                options=settings.with_defaults(each.options, key),
+                group=group,
+            )
+            for each in requests
         ]
 
     async def prepare(self, requests: Sequence[Request], claim: Claim) -> list[PreparedRequest]:
@@ -37,7 +54,7 @@ class Preparer:
         batch = []
         for index, request in enumerate(requests):
             try:
-                prepared = await pool.run(self.backend.prepare, request)
+                prepared = await pool.run(self._prepare, request)
             except RequestError as error:
                 if len(requests) > 1 and error.field in ("prompt", None):
                     error.args = (f"prompt[{index}]: {error}",)
@@ -55,8 +72,8 @@ class Preparer:
         if isinstance(given, Chat) and given.tools and (sources or _constrains_calls(given)):
             sources.append(given.tools)
         if sources:
-            return self._grammars.pool_for(*sources)
-        return self._short if claim.bytes <= _SHORT_BYTES else self._long
+            return self._threads.grammars.pool_for(*sources)
+        return self._threads.short if claim.bytes <= _SHORT_BYTES else self._threads.long
 
     def _answer_size(self, request: Request, prompt_length: int) -> int:
         """At the length that was asked for. An answer with none is only counted as it grows."""

@@ -15,7 +15,8 @@ from canter.server.app import create_app
 from canter.server.budget import FAREWELL_SECONDS
 from canter.server.connections import Connection
 from canter.server.failures import Failure, logger
-from canter.server.service import Service
+from canter.server.library import Library
+from canter.server.service import Commons
 from canter.server.settings import Settings
 
 _SEND_BUFFER_BYTES = 1 << 17
@@ -38,9 +39,11 @@ def listen(settings: Settings) -> socket.socket:
 class Server(uvicorn.Server):
     """On a signal, stops listening and lets answers finish. At the deadline, or a second signal, ends them."""
 
-    def __init__(self, backend: Backend, settings: Settings, warm_up: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, backend: Backend | Library, settings: Settings, warm_up: Callable[[], None] | None = None
+    ) -> None:
         app = create_app(backend, settings)
-        self._service: Service = app.state.service
+        self.commons: Commons = app.state.commons
         self._warm_up = warm_up
         self._hurried = False  # by a second signal
         config = uvicorn.Config(
@@ -57,6 +60,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def main_loop(self) -> None:
+        self.commons.library.start()
         warming = asyncio.create_task(self._warm_up_when_idle())
         await super().main_loop()
         warming.cancel()
@@ -64,7 +68,7 @@ class Server(uvicorn.Server):
     async def _warm_up_when_idle(self) -> None:
         """Warming holds the interpreter's lock for long stretches, which would stall any answer in progress."""
         if self._warm_up:
-            await self._service.queue.idle()
+            await self.commons.queue.idle()
             try:
                 await asyncio.to_thread(self._warm_up)
             except CanterError as error:
@@ -81,7 +85,7 @@ class Server(uvicorn.Server):
         draining.cancel()
 
     async def _drain(self) -> None:
-        seconds, budget = self._service.settings.drain_seconds, self._service.budget
+        seconds, budget = self.commons.settings.drain_seconds, self.commons.budget
         if count := len(budget.claims):
             logger.info("Waiting up to %g s for requests in progress (%d); Ctrl-C ends them now", seconds, count)
         deadline = time.monotonic() + seconds
@@ -93,10 +97,11 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(backend: Backend, settings: Settings, warm_up: Callable[[], None] | None = None) -> None:
+def serve(backend: Backend | Library, settings: Settings, warm_up: Callable[[], None] | None = None) -> None:
     """Answer requests until SIGINT or SIGTERM. `warm_up` is called once, when the server is first idle."""
     server = Server(backend, settings, warm_up)
     with listen(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        logger.info("Serving %s at http://%s:%d", backend.info.name, host, listener.getsockname()[1])
+        names = ", ".join(server.commons.library.models) or "the models on this machine"
+        logger.info("Serving %s at http://%s:%d", names, host, listener.getsockname()[1])
         server.run([listener])

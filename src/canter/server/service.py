@@ -1,7 +1,8 @@
-"""What all routes share."""
+"""What all routes share, and what a route gets once a request has picked its model."""
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from starlette.responses import Response
 
@@ -12,31 +13,46 @@ from canter.server.bodies import Object
 from canter.server.budget import MemoryBudget
 from canter.server.exchange import Exchange
 from canter.server.generation import Generation
+from canter.server.library import Library, ServedModel
 from canter.server.monitoring import Metrics
 from canter.server.options import GenerationBody
-from canter.server.preparing import Preparer
+from canter.server.preparing import Preparer, PreparingThreads
 from canter.server.replies import LongReply
 from canter.server.settings import Settings
 from canter.server.writers import Writer
 
 
-class Service:
-    """Only the event loop touches it."""
+class Commons:
+    """There is one for a server. Only the event loop touches it."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
-        self.backend = backend
+    def __init__(self, library: Library, settings: Settings) -> None:
+        self.library = library
         self.settings = settings
         self.started = int(time.time())
         self.queue = Queue(settings)
         self.budget = MemoryBudget(settings.budget)
-        self.metrics = Metrics(backend, self.budget)
+        self.metrics = Metrics(library, self.budget)
         self.tokenizing = ThreadPool(2)  # tokenizing alone passes no queue, and a long text takes much memory
         self.parsing = ThreadPool(1)  # so does parsing a large body
-        self._preparer = Preparer(backend, settings)
-        self._encoding = ThreadPool(2)
+        self.preparing = PreparingThreads()
+        self.encoding = ThreadPool(2)
+
+
+class Service:
+    """There is one for a request, and its model stays loaded until the reply has been sent."""
+
+    def __init__(self, commons: Commons, model: ServedModel, backend: Backend) -> None:
+        self.backend = backend
+        self.settings = commons.settings
+        self.queue = commons.queue
+        self.metrics = commons.metrics.of(model.name)
+        self.tokenizing = commons.tokenizing
+        self._preparer = Preparer(backend, commons.settings, commons.preparing)
+        self._encoding = commons.encoding
+        self._make_room = partial(commons.library.make_room, model)
 
     def answer(self, body: GenerationBody, requests: Sequence[Request], writer: Writer) -> Response:
-        generation = Generation(requests, self._preparer, self.queue, self.metrics)
+        generation = Generation(requests, self._preparer, self.queue, self.metrics, self._make_room)
         return Exchange(generation, body, writer, self._encoding, self.settings.keep_alive_seconds)
 
     def long_reply(self, value: Object, held_bytes: int) -> Response:

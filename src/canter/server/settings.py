@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
+from canter.api.chat import with_opening
 from canter.api.options import CONSTRAINTS, Options
+from canter.api.protocol import Chat, Completion
 from canter.errors import RequestError
 
 _HELD_BYTES = 512 << 20
@@ -29,7 +31,9 @@ class Settings:
     client_seconds: float = 30.0  # how long a client may keep the server waiting
     drain_seconds: float = 15.0
     keep_alive_seconds: float = 5.0
-    truncate: bool = False  # texts that are too long to embed or rerank are cut
+    manage: bool = False  # clients may pull and delete models
+    system: str | None = None  # for a chat that does not begin with a system message
+    truncate: bool = False  # a chat that is too long loses its oldest turns, and a text to embed or rerank its end
     defaults: Options = field(default_factory=Options)  # for whatever a request leaves unset
 
     def __post_init__(self) -> None:
@@ -57,6 +61,9 @@ class Settings:
         if options.keys() & CONSTRAINTS:  # a request's own replaces any of the three
             settled |= {name: options.get(name) for name in CONSTRAINTS}
         return cast(Options, {name: value for name, value in settled.items() if value is not None})
+
+    def with_system(self, given: Completion | Chat) -> Completion | Chat:
+        return with_opening(given, self.system) if self.system and isinstance(given, Chat) else given
 
     def _salt(self, own: str | None, key: str | None) -> str | None:
         """A client's salt can only narrow whom it shares prefixes with. As JSON, no part can pass for another."""

@@ -29,7 +29,7 @@ class Writer(ABC):
 
     def __init__(self, backend: Backend, body: GenerationBody) -> None:
         self.backend = backend
-        self.model = body.model or model_name(backend.info)
+        self.model = model_name(backend.info)
         self.created = int(time.time())
         self.prompts: Sequence[Sequence[int]] = ()  # known by the time of `start` or `whole`
 

@@ -9,13 +9,17 @@ from canter.checkpoint.hub.names import TEMPLATE, TOKENIZERS, matching_ggufs
 from canter.checkpoint.safetensors_file import ADAPTER, weight_files
 
 
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
 class CachedRepository:
     """One repository's part of it. A snapshot is a folder, named after a commit, of the files fetched from that."""
 
     def __init__(self, repository: str) -> None:
-        from huggingface_hub import constants
-
-        self.root = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+        self.root = cache_folder() / f"models--{repository.replace('/', '--')}"
 
     def find(self, tag: str | None, *, weights: bool, tokenizer: bool = True) -> Path | None:
         """A snapshot that has all that the model needs, or the GGUF that `tag` picks."""
@@ -23,13 +27,19 @@ class CachedRepository:
         if tag is None and any(files & {"config.json", *TOKENIZERS} for files in snapshots.values()):
             whole = (folder for folder, files in snapshots.items() if _is_whole(folder, files, weights, tokenizer))
             return next(whole, None)
-        ggufs: dict[str, Path] = {}
-        for folder, files in snapshots.items():
-            for name in files:
-                if files.issuperset(part_names(name)):
-                    ggufs.setdefault(name, folder / name)
+        ggufs = self.ggufs()
         chosen = matching_ggufs(ggufs, tag)
         return ggufs[chosen[0]] if len(chosen) == 1 else None
+
+    def ggufs(self) -> dict[str, Path]:
+        """Those whose parts are all here, by their names in the repository."""
+        found: dict[str, Path] = {}
+        for folder in self._snapshots():
+            files = files_in(folder)
+            for name in files:
+                if name.endswith(".gguf") and files.issuperset(part_names(name)):
+                    found.setdefault(name, folder / name)
+        return found
 
     def snapshot_of(self, path: Path) -> Path:
         return self.root / "snapshots" / path.relative_to(self.root / "snapshots").parts[0]

@@ -21,6 +21,8 @@ FIRST_HEADER_BYTES = 1 << 16
 
 # It is given a check, and whether to show progress. It gives the first file of a GGUF's draft head, if there is one.
 FindSidecar = Callable[[Check, bool], Path | None]
+# It is told a file's name, the bytes of it that have come, and its size. By raising, it stops the download.
+Report = Callable[[str, int, int], None]
 
 
 def fetch(
@@ -33,10 +35,7 @@ def fetch(
     cache = CachedRepository(repository)
     path = cache.find(tag, weights=check is not None, tokenizer=tokenizer)
     if path is None:
-        with explained(repository):
-            revision = _Revision(repository, None, progress)
-            path = _download(revision, tag, check, cache, tokenizer)
-        return path, partial(_download_sidecar, revision, path)
+        return fetch_newest(repository, tag, check, progress, tokenizer=tokenizer)
     if path.is_dir() and cache.may_lack_template(path):
         with suppress(ModelError), explained(repository):  # with no hub, the model still starts
             _add_text_files(_Revision(repository, path.name, progress), path, cache)
@@ -44,23 +43,53 @@ def fetch(
     return path, lambda check, progress: sidecar_among(snapshot, files_in(snapshot), path)
 
 
+def fetch_newest(
+    repository: str,
+    tag: str | None,
+    check: Check | None,
+    progress: bool,
+    report: Report | None = None,
+    *,
+    tokenizer: bool = True,
+) -> tuple[Path, FindSidecar]:
+    """As `fetch`, but it always asks the hub. Files that have not changed are not downloaded again."""
+    with explained(repository):
+        revision = _Revision(repository, None, progress, report)
+        path = _download(revision, tag, check, CachedRepository(repository), tokenizer)
+    return path, partial(_download_sidecar, revision, path)
+
+
 class _Revision:
     """One commit of a repository, so that a download never mixes the files of two. By default it is the newest."""
 
-    def __init__(self, repository: str, commit: str | None, progress: bool) -> None:
+    def __init__(self, repository: str, commit: str | None, progress: bool, report: Report | None = None) -> None:
         from huggingface_hub import constants, model_info
 
         # Unlike list_repo_files, this does not retry for half a minute where there is no network.
         listing = model_info(repository, revision=commit, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
         self.repository, self.commit, self.progress = repository, commit or listing.sha, progress
         self.files = {file.rfilename for file in listing.siblings or ()}
+        self._report = report
 
     def get(self, names: Iterable[str]) -> list[Path]:
         from huggingface_hub import hf_hub_download
+
+        download = partial(hf_hub_download, self.repository, revision=self.commit)
+        return [Path(download(name, tqdm_class=self._bar(name))) for name in names]
+
+    def _bar(self, name: str) -> Any:
+        """The class of a file's progress bar, or `None` for the library's own."""
         from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-        bar: Any = None if self.progress else partial(tqdm, disable=True)
-        return [Path(hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=bar)) for name in names]
+        report = self._report
+
+        class Reporting(tqdm):
+            def update(self, count: float | None = 1) -> None:
+                self.n += count or 0
+                if report:
+                    report(name, int(self.n), int(self.total or 0))
+
+        return None if self.progress else partial(Reporting, disable=True)
 
     def gguf_header(self, name: str) -> GgufFile:
         """A header does not state its length, so ever more of the file is read until it parses."""

@@ -37,6 +37,14 @@ def module_files(files: Collection[str]) -> list[str]:
     return [*sorted(filter(_MODULE_FILE.fullmatch, files)), MODULES] if MODULES in files else []
 
 
+def hub_id(name: str) -> tuple[str, str | None]:
+    """Its repository and its tag. Ollama's clients add `latest` where there is none."""
+    named = HUB_ID.fullmatch(name)
+    if not named or "--" in named["repository"]:  # the cache writes a slash so
+        raise ModelError(f"{name} is not a hub id such as owner/name")
+    return named["repository"], None if named["tag"] == "latest" else named["tag"]
+
+
 def choose_gguf(repository: str, files: Collection[str], tag: str | None) -> str:
     """The first file of the one model that `tag` picks."""
     chosen = matching_ggufs(files, tag)
@@ -48,7 +56,7 @@ def choose_gguf(repository: str, files: Collection[str], tag: str | None) -> str
         raise ModelError(f"{repository} has no whole model; name a file, as in {repository}:{sidecars[0]}: {listed}")
     if not choices:
         raise ModelError(f"{repository} has no GGUF files; name it without :{tag}")
-    tags = [_shortest_tag(name, files) for name in choices]
+    tags = [shortest_tag(name, files) for name in choices]
     problem = "has several GGUF files" if chosen else f"has no GGUF file for {tag}"
     raise ModelError(f"{repository} {problem}; add one of these, as in {repository}:{tags[0]}: {', '.join(tags)}")
 
@@ -78,6 +86,6 @@ def _unsplit(name: str) -> str:
     return model_name(PurePosixPath(name).name) + ".gguf"
 
 
-def _shortest_tag(name: str, files: Collection[str]) -> str:
+def shortest_tag(name: str, files: Collection[str]) -> str:
     found = FORMAT_NAME.search(model_name(name))
     return found[0] if found and matching_ggufs(files, found[0]) == [name] else name

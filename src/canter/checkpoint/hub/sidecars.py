@@ -6,6 +6,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from canter.checkpoint.gguf_file import model_name, part_names
+from canter.checkpoint.hub.cache import files_in
 from canter.checkpoint.hub.names import FORMAT_NAME, matching_ggufs
 
 _PREFIX = "mtp-"
@@ -15,6 +16,8 @@ USUAL_BITS = 8  # of a sidecar whose name states no format
 
 def sidecar_beside(model: Path) -> Path | None:
     """For a local file: in its folder, or in the subfolder that some publishers keep for heads."""
+    if len(model.parents) > 2 and model.parents[2].name == "snapshots":  # a subfolder of a repository in the cache
+        return sidecar_among(model.parents[1], files_in(model.parents[1]), model)
     found = [*model.parent.glob("*.gguf"), *model.parent.glob("[Mm][Tt][Pp]/*.gguf")]
     return sidecar_among(model.parent, [path.relative_to(model.parent).as_posix() for path in found], model)
 

@@ -291,7 +291,7 @@ async def messages(body: MessageBody, service: Service) -> Response:
 
 
 async def count_tokens(body: CountBody, service: Service) -> Response:
-    count = await service.tokenizing.run(service.backend.count, body.to_request().input)
+    count = await service.tokenizing.run(service.backend.count, service.settings.with_system(body.to_request().input))
     return JSONResponse({"input_tokens": count})
 
 

@@ -19,6 +19,7 @@ from canter.server.budget import Claim
 from canter.server.encoding import Deferred
 from canter.server.exchange import end_when_client_leaves
 from canter.server.failures import Failure
+from canter.server.options import ModelBody
 from canter.server.routes import JsonRoute
 from canter.server.service import Service
 from canter.server.writers import model_name
@@ -29,8 +30,7 @@ _TURN_TEXTS, _TURN_CHARACTERS = 64, 1 << 16  # tokenized in one turn, after whic
 _TEXT_BYTES = 300  # held for each text, besides its tokens and its row
 
 
-class TextsBody(Body):
-    model: str = ""
+class TextsBody(ModelBody):
     truncate: bool | None = None  # unset, the server's flag decides
 
     unsupported: ClassVar[Unsupported] = {
@@ -55,12 +55,10 @@ class OllamaEmbedBody(TextsBody):
     input: str | Many[str] = ""
     dimensions: Positive | None = None
     prompt: str | None = None
-    keep_alive: float | str | None = None
 
 
 class OllamaEmbeddingsBody(TextsBody):
     prompt: str = ""
-    keep_alive: float | str | None = None
 
 
 class RankedDocument(Body):
@@ -82,7 +80,7 @@ async def embeddings(body: EmbeddingsBody, service: Service) -> Response:
 
     def write(rows: NDArray[np.float32], tokens: int) -> Object:
         data = ({"object": "embedding", "index": i, "embedding": Deferred(spell, row)} for i, row in enumerate(rows))
-        return {"object": "list", "data": data, "model": _name(body, service), "usage": _usage(tokens)}
+        return {"object": "list", "data": data, "model": model_name(service.backend.info), "usage": _usage(tokens)}
 
     request = EmbedRequest(texts, body.dimensions, body.prompt, body.cuts(service), label="input[{}]")
     return _TextsReply(request, texts, service, write)
@@ -91,12 +89,12 @@ async def embeddings(body: EmbeddingsBody, service: Service) -> Response:
 async def ollama_embed(body: OllamaEmbedBody, service: Service) -> Response:
     """Ollama promises vectors of length 1 here. With no input it only loads the model."""
     if not body.input:
-        return JSONResponse({"model": _name(body, service), "embeddings": []})
+        return JSONResponse({"model": model_name(service.backend.info), "embeddings": []})
     texts, start = [body.input] if isinstance(body.input, str) else body.input, time.perf_counter_ns()
 
     def write(rows: NDArray[np.float32], tokens: int) -> Object:
         return {
-            "model": _name(body, service),
+            "model": model_name(service.backend.info),
             "embeddings": (Deferred(np.ndarray.tolist, row) for row in rows),
             "total_duration": time.perf_counter_ns() - start,
             "load_duration": 0,
@@ -123,7 +121,7 @@ async def rerank(body: RerankBody, service: Service) -> Response:
             return {"index": index, "relevance_score": float(rows[index, 0]), **document}
 
         best = map(result, np.argsort(-rows[:, 0], kind="stable")[: body.top_n].tolist())
-        return {"model": _name(body, service), "object": "list", "usage": _usage(tokens), "results": best}
+        return {"model": model_name(service.backend.info), "object": "list", "usage": _usage(tokens), "results": best}
 
     return _TextsReply(RerankRequest(body.query, documents, body.cuts(service)), documents, service, write)
 
@@ -177,10 +175,6 @@ def _turns(texts: Sequence[Any]) -> Iterator[tuple[int, Sequence[Any]]]:
 
 def _base64(row: NDArray[np.float32]) -> str:
     return base64.b64encode(row.astype("<f4").tobytes()).decode()
-
-
-def _name(body: TextsBody, service: Service) -> str:
-    return body.model or model_name(service.backend.info)
 
 
 def _usage(tokens: int) -> Object:

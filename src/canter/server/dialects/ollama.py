@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
+from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from canter.api.options import Options
 from canter.api.protocol import Backend, Chat, Chunk, Completion, Effort, ModelInfo, Request, ToolCallDelta
 from canter.api.results import merge
+from canter.checkpoint.generation import USUAL_WINDOW
 from canter.errors import RequestError
 from canter.server.bodies import Body, ByType, Many, Names, Object, Unsupported
 from canter.server.dialects.conversation import (
@@ -22,10 +24,8 @@ from canter.server.dialects.conversation import (
 )
 from canter.server.dialects.tools import FunctionTool, HostedTool
 from canter.server.failures import Failure
-from canter.server.foreign import USUAL_WINDOW
 from canter.server.options import OptionsBody, ScoringBody
-from canter.server.routes import JsonRoute
-from canter.server.service import Service
+from canter.server.routes import BodyRoute, served, service_for
 from canter.server.writers import Writer, encode, parse_arguments, timestamp
 
 
@@ -214,19 +214,30 @@ class OllamaWriter(Writer):
         }
 
 
-def _answer(service: Service, body: OllamaBody, input: Completion | Chat | None) -> Response:
-    writer = OllamaWriter(service.backend, body)
-    if input is None:  # an empty request asks Ollama to load the model
-        return JSONResponse(writer.line(Chunk()) | {"done": True, "done_reason": "load"})
-    return service.answer(body, [Request(input, body.all_options())], writer)
+async def _load_or_unload(body: OllamaBody, request: HttpRequest, nothing: Object) -> Response:
+    """That is what a request with no input asks for. `nothing` is its empty answer."""
+    library = served(request).library
+    model, unloads = await library.find(body.model), body.keep_alive == 0
+    await (library.unload(model) if unloads else service_for(request, model.name, body.keep_alive))
+    reason = "unload" if unloads else "load"
+    line = {"model": model.name, "created_at": timestamp(time.time()), "done": True, "done_reason": reason}
+    return JSONResponse(line | nothing)
 
 
-async def chat(body: OllamaChatBody, service: Service) -> Response:
-    return _answer(service, body, body.to_chat(body.to_messages(), body.tools) if body.messages else None)
+async def chat(body: OllamaChatBody, request: HttpRequest) -> Response:
+    if not body.messages:
+        return await _load_or_unload(body, request, {"message": {"role": "assistant", "content": ""}})
+    asked = Request(body.to_chat(body.to_messages(), body.tools), body.all_options())
+    service = await service_for(request, body.model, body.keep_alive)
+    return service.answer(body, [asked], OllamaWriter(service.backend, body))
 
 
-async def generate(body: GenerateBody, service: Service) -> Response:
-    return _answer(service, body, body.to_input(service.backend.info) if body.prompt or body.suffix else None)
+async def generate(body: GenerateBody, request: HttpRequest) -> Response:
+    if not (body.prompt or body.suffix):
+        return await _load_or_unload(body, request, {"response": ""})
+    service = await service_for(request, body.model, body.keep_alive)
+    asked = Request(body.to_input(service.backend.info), body.all_options())
+    return service.answer(body, [asked], OllamaWriter(service.backend, body))
 
 
-ROUTES = [JsonRoute("/api/chat", OllamaChatBody, chat), JsonRoute("/api/generate", GenerateBody, generate)]
+ROUTES = [BodyRoute("/api/chat", OllamaChatBody, chat), BodyRoute("/api/generate", GenerateBody, generate)]

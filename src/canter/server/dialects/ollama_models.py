@@ -1,6 +1,7 @@
-"""Ollama's descriptions of the model and of the server."""
+"""Ollama's descriptions of the models and of the server."""
 
 import hashlib
+from datetime import UTC, datetime
 from importlib.metadata import version
 
 from starlette.requests import Request
@@ -9,26 +10,34 @@ from starlette.routing import Route
 
 from canter.api.protocol import ModelInfo
 from canter.server.bodies import Object
-from canter.server.routes import served
-from canter.server.service import Service
-from canter.server.writers import model_name, timestamp
+from canter.server.library import ServedModel
+from canter.server.options import NamingBody
+from canter.server.routes import BodyRoute, served
+from canter.server.writers import timestamp
 
 # Clients switch features on by Ollama's version, so Canter's own would turn them off. This one has `/v1/responses`.
 _API_VERSION = "0.13.4"
+_NEVER = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
 
 
 async def tags(request: Request) -> Response:
-    return JSONResponse({"models": [_listing(served(request))]})
+    models = await served(request).library.listing()
+    return JSONResponse({"models": [_listing(request, model, info) for model, info in models]})
 
 
 async def loaded(request: Request) -> Response:
-    model = _listing(served(request)) | {"expires_at": "2200-01-01T00:00:00Z", "size_vram": 0}
-    return JSONResponse({"models": [model]})
+    models = [
+        _listing(request, model, backend.info)
+        | {"size": backend.info.weight_bytes, "size_vram": 0, "expires_at": timestamp(min(model.expires_at, _NEVER))}
+        for model, backend in served(request).library.loaded()
+    ]
+    return JSONResponse({"models": models})
 
 
-async def show(request: Request) -> Response:
-    service = served(request)
-    info = service.backend.info
+async def show(body: NamingBody, request: Request) -> Response:
+    library = served(request).library
+    model = await library.find(body.model)
+    info = await library.describe(model, dialogue=True)
     abilities = {
         "completion": info.task == "generate",
         "embedding": info.task == "embed",
@@ -38,11 +47,11 @@ async def show(request: Request) -> Response:
     }
     facts = {
         "general.architecture": info.architecture,
-        "general.basename": model_name(info),
+        "general.basename": model.name,
         "general.parameter_count": info.parameters,
         f"{info.architecture}.context_length": info.context,
         f"{info.architecture}.vocab_size": info.vocabulary,
-        **({f"{info.architecture}.embedding_length": info.dimensions} if info.task == "embed" else {}),
+        **({f"{info.architecture}.embedding_length": info.dimensions} if info.task == "embed" and info.dimensions else {}),
     }
     return JSONResponse(
         {
@@ -52,28 +61,26 @@ async def show(request: Request) -> Response:
             "details": _details(info),
             "model_info": facts,
             "capabilities": [name for name, able in abilities.items() if able],
-            "modified_at": timestamp(service.started),
+            "modified_at": _modified(request, model),
         }
     )
-
-
-async def pull(request: Request) -> Response:
-    """Every name is answered already, so there is nothing to fetch. The one line is a whole reply, and a stream."""
-    return Response(b'{"status":"success"}\n', media_type="application/json")
 
 
 async def api_version(request: Request) -> Response:
     return JSONResponse({"version": _API_VERSION, "canter": version("canter")})
 
 
-def _listing(service: Service) -> Object:
-    info = service.backend.info
+def _modified(request: Request, model: ServedModel) -> str:
+    return timestamp(model.offer.stored.modified if model.offer.stored else served(request).started)
+
+
+def _listing(request: Request, model: ServedModel, info: ModelInfo) -> Object:
     return {
-        "name": model_name(info),
-        "model": model_name(info),
-        "modified_at": timestamp(service.started),
-        "size": info.weight_bytes,
-        "digest": hashlib.sha256(repr(info).encode()).hexdigest(),  # clients only tell models apart by it
+        "name": model.name,
+        "model": model.name,
+        "modified_at": _modified(request, model),
+        "size": model.offer.stored.size if model.offer.stored else info.weight_bytes,
+        "digest": hashlib.sha256(repr(model.offer).encode()).hexdigest(),  # clients only tell models apart by it
         "context_length": info.context,
         "details": _details(info),
     }
@@ -94,7 +101,6 @@ def _details(info: ModelInfo) -> Object:
 ROUTES = [
     Route("/api/tags", tags),
     Route("/api/ps", loaded),
-    Route("/api/show", show, methods=["POST"]),
-    Route("/api/pull", pull, methods=["POST"]),
+    BodyRoute("/api/show", NamingBody, show),
     Route("/api/version", api_version),
 ]

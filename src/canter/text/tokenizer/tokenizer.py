@@ -1,7 +1,7 @@
 """Text to token ids, and back."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import count
 from numbers import Integral
@@ -20,6 +20,9 @@ _SHORT_TEXT = 2048  # characters
 _EARLY_TEXTS = 3  # short texts that get a small encoder of their own, before the whole one is worth building
 _SLICE = 1 << 14  # characters
 _BYTES_PER_TOKEN = 8  # text with fewer for each token of a limit costs little more than text that is within it
+
+_PROJECT_TOKENS = ("<|repo_name|>", "<repo_name>", "<|fim_repo|>", "<reponame>")
+_FILE_TOKENS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 
 
 class Tokenizer:
@@ -66,12 +69,25 @@ class Tokenizer:
                 tokens = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return [*self.with_bos(tokens), *self._vocabulary.trailing] if add_special else tokens
 
-    def encode_gap(self, prefix: str, suffix: str, limit: int | None = None) -> list[int]:
+    def encode_gap(
+        self, prefix: str, suffix: str, limit: int | None = None, files: Sequence[tuple[str, str]] = ()
+    ) -> list[int]:
         """A prompt that asks for the text between these two. The model must have `fill_in_middle`."""
         assert self.fill_in_middle
         before, after, middle = self.fill_in_middle
         tokens = [before, *self.encode(prefix, limit=limit), after, *self._encode_unspaced(suffix, limit), middle]
-        return self.with_bos(tokens)
+        return self.with_bos(self.encode(self._listing(files), limit=limit) + tokens if files else tokens)
+
+    def _listing(self, files: Sequence[tuple[str, str]]) -> str:
+        """Other files of a project, each by its name and text, as coding models were trained to see them."""
+        project, separator = self._first_known(_PROJECT_TOKENS), self._first_known(_FILE_TOKENS)
+        if not separator:
+            return "".join(f"{text}\n\n" for _, text in files)
+        listed = "".join(f"{separator}{name}\n{text}" for name, text in (*files, ("current", "")))
+        return f"{project}project\n{listed}" if project else listed
+
+    def _first_known(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if self.token_id(name) is not None), None)
 
     def prepare(self) -> None:
         """Index the whole vocabulary now. A server would otherwise pause for it during an early request."""
