@@ -31,7 +31,7 @@ def test_streamed_and_whole_replies_agree(chat, backend):
         assert (choice.message.reasoning_content, choice.message.content) == ("Two cities.", "Looking.")
         calls = [(call.id, call.function.arguments) for call in choice.message.tool_calls]
         assert calls == [("call_a", '{"city": "Oslo"}'), ("call_b", '{"city": "Köln"}')]
-        assert (choice.finish_reason, reply.model) == ("tool_calls", "any")
+        assert (choice.finish_reason, reply.model) == ("tool_calls", "scripted")
         assert reply.usage.completion_tokens == 19
         assert reply.usage.prompt_tokens_details.cached_tokens == 2
 

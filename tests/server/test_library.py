@@ -17,7 +17,7 @@ import ollama
 import pytest
 
 import canter
-from canter.api.catalog import Catalog, Offer
+from canter.api.catalog import Catalog, ModelOffer
 from canter.server.durations import seconds_in
 from canter.server.library import Library
 from tests.checkpoint.ollama_store import add_model, everything_in, store  # noqa: F401
@@ -30,7 +30,7 @@ class ScriptedCatalog(Catalog):
     """Each model answers with its own name. There is room for `room` of them."""
 
     def __init__(self, names="abc", room=3):
-        super().__init__([Offer(name, name) for name in names], {})
+        super().__init__([ModelOffer(name, name) for name in names], {})
         self.room, self.open, self.loads, self.gates, self.broken = room, {}, [], {}, set()
 
     @contextmanager
@@ -172,7 +172,7 @@ def test_clients_that_switch_among_three_models_with_room_for_two_get_what_they_
             caches.append(llm.engine._cache.account.usual_bytes)
     memory = sum(sorted(weights)[1:]) + max(caches) * 3 // 2 + 2
     assert memory < sum(weights) + min(caches)
-    catalog = Catalog([Offer(*pair) for pair in paths.items()], load | {"memory": memory})
+    catalog = Catalog([ModelOffer(*pair) for pair in paths.items()], load | {"memory": memory})
     with serving(catalog) as http, ThreadPoolExecutor(32) as pool:
 
         def client(seed):
@@ -186,7 +186,7 @@ def test_clients_that_switch_among_three_models_with_room_for_two_get_what_they_
 
 
 def test_a_model_that_could_never_fit_unloads_no_other():
-    offers = [Offer("small", str(GGUFS["qwen3"])), Offer("large", str(GGUFS["glm-flash"]))]
+    offers = [ModelOffer("small", str(GGUFS["qwen3"])), ModelOffer("large", str(GGUFS["glm-flash"]))]
     with serving(Catalog(offers, {"threads": 1, "context": 32, "memory": 160_000})) as http:
         assert [ask(http, name, prompt="").status_code for name in ("small", "large")] == [200, 503]
         assert loaded(http) == ["small"]
@@ -226,7 +226,7 @@ def test_ollamas_client_manages_the_cache_and_only_reads_ollamas_store(hub, stor
 def test_without_manage_no_request_reaches_the_hub_or_deletes(hub, store):
     Catalog([], {}).pull("a/one", lambda *_: None)
     hub.requests.clear()
-    with serving(Catalog([Offer("gone", "a/sharded"), Offer("one", "a/one")], {})) as http:
+    with serving(Catalog([ModelOffer("gone", "a/sharded"), ModelOffer("one", "a/one")], {})) as http:
         assert [http.post("/api/pull", json={"model": name}).status_code for name in ("a/many", "one")] == [403, 200]
         assert http.request("DELETE", "/api/delete", json={"model": "one"}).status_code == 403
         assert ask(http, "a/many").status_code == 404 and "canter pull" in ask(http, "gone").text

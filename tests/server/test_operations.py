@@ -74,14 +74,12 @@ def test_any_name_finds_the_model(http):
     assert http.get("/v1/models/owner/name:Q4_0").json()["context_length"] == 4096
 
 
-def test_a_model_whose_files_name_is_not_unicode_is_listed_and_answers(http, backend):
-    backend.info = replace(Scripted.info, name=b"caf\xe9".decode(errors="surrogateescape"))
-    try:
-        replies = [http.get(path) for path in ("/v1/models", "/api/tags", "/api/ps")]
-        replies += [http.get("/v1/models/any", headers={"anthropic-version": "2023-06-01"}), http.post("/api/show")]
-        replies += [http.post(path, json=body) for path, body in BODIES.items()]
-    finally:
-        del backend.info
+def test_a_model_whose_files_name_is_not_unicode_is_listed_and_answers():
+    backend = Scripted()
+    backend.info = replace(backend.info, name="caf\udce9")
+    with running(backend) as address, httpx.Client(base_url=address) as http:
+        replies = [http.get(path) for path in ("/v1/models", "/api/tags", "/api/ps", "/v1/models/any")]
+        replies += [http.post(path, json=body) for path, body in {"/api/show": {}, **BODIES}.items()]
     assert all('"caf?"' in reply.text for reply in replies)
 
 

@@ -20,14 +20,14 @@ F = TypeVar("F", bound="Frontend")
 
 
 @dataclass(frozen=True)
-class Offer:
+class ModelOffer:
     name: str  # for clients
     source: str  # as `canter.load` takes it
     stored: StoredModel | None = None
 
     @staticmethod
-    def of(stored: StoredModel) -> "Offer":
-        return Offer(stored.name, stored.name, stored)
+    def of(stored: StoredModel) -> "ModelOffer":
+        return ModelOffer(stored.name, stored.name, stored)
 
     def path(self) -> Path:
         """Opening this downloads nothing, which opening the source might."""
@@ -37,20 +37,20 @@ class Offer:
 class Catalog:
     """Any thread may call it. With no `named` models it offers all that are stored."""
 
-    def __init__(self, named: Sequence[Offer], options: LoadOptions) -> None:
+    def __init__(self, named: Sequence[ModelOffer], options: LoadOptions) -> None:
         self.named = named
         self._options: Mapping[str, Any] = options
         self._pulled: set[Path] = set()
 
-    def offers(self) -> list[Offer]:
+    def offers(self) -> list[ModelOffer]:
         stored = stored_models() if self._pulled or not self.named else []
-        others = [Offer.of(model) for model in stored if not self.named or model.path in self._pulled]
-        by_name: dict[str, Offer] = {}
+        others = [ModelOffer.of(model) for model in stored if not self.named or model.path in self._pulled]
+        by_name: dict[str, ModelOffer] = {}
         for offer in (*self.named, *others):
             by_name.setdefault(offer.name, offer)
         return list(by_name.values())
 
-    def describe(self, offer: Offer, *, dialogue: bool) -> ModelInfo:
+    def describe(self, offer: ModelOffer, *, dialogue: bool) -> ModelInfo:
         """What can be said without loading it. `dialogue` adds what takes its tokenizer to tell."""
         from canter.models import open_model
 
@@ -83,7 +83,7 @@ class Catalog:
             fills_in_middle=tokenizer.fill_in_middle is not None,
         )
 
-    def load(self, offer: Offer) -> "LLM":
+    def load(self, offer: ModelOffer) -> "LLM":
         options = dict(self._options)
         if options.get("draft", "auto") not in ("auto", "none", None):
             options["draft"] = find_local(options["draft"])

@@ -11,7 +11,7 @@ from canter.api.chat import ChatFormat, with_opening
 from canter.api.options import CONSTRAINTS, Options
 from canter.api.protocol import Chat, Completion, PreparedRequest, Request
 from canter.api.sampling import logit_bias_from, salt_from, sampling_from, seed_from
-from canter.api.values import Integer, checked, token_ids
+from canter.api.values import Integer, checked, declared, token_ids
 from canter.checkpoint import GenerationConfig
 from canter.decoding.job import Job
 from canter.decoding.limits import Limits
@@ -38,7 +38,7 @@ class Preprocessor:
         self.usual_adapter: str | None = None  # for requests that name none
         self._limits = limits
         self._defaults = defaults
-        self._default_options = checked(Options, defaults.options)
+        self._default_options = checked(Options, {name: defaults.options.get(name) for name in declared(Options)})
         self._chat_format = ChatFormat(template, tokenizer) if template else None
         self.spellings = Spellings(tokenizer, self._chat_format.markers if self._chat_format else ())
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)

@@ -22,7 +22,9 @@ class GenerationConfig:
     end_tokens: tuple[int, ...] = ()
     suppressed_tokens: tuple[int, ...] = ()  # that it must not write
     # An Ollama model may also state these.
-    options: Mapping[str, Any] = field(default_factory=dict)  # a request's, unchecked; they come before those above
+    options: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # unchecked; a request's among them come before those above
     system: str = ""  # for a chat that has no system message
     examples: Sequence[Mapping[str, str]] = ()  # messages that every chat begins with
 

@@ -20,12 +20,7 @@ from canter.quant.extents import reading
 _USUAL_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # the second is that of Linux's service
 _LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-](?P<hex>[0-9a-fA-F]{64})")
-_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty")
-_OPTIONS = {name: name for name in _SAME_NAMES} | {
-    "num_predict": "max_tokens",
-    "repeat_penalty": "repetition_penalty",
-    "repeat_last_n": "repetition_window",
-}
+_RENAMED = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "repeat_last_n": "repetition_window"}
 _LACKING = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}  # samplers, and the values that switch them off
 
 
@@ -118,8 +113,8 @@ def _shortest(name: str) -> str:
 
 
 def _options(parameters: Metadata) -> dict[str, Any]:
-    """By Canter's names. Other parameters, such as `num_ctx`, say how Ollama is to use the machine."""
-    options = {ours: parameters.raw(theirs) for theirs, ours in _OPTIONS.items() if theirs in parameters}
+    """By Canter's names. Those that are no options of a request, such as `num_ctx`, say how Ollama is to use the machine."""
+    options = {_RENAMED.get(name, name): parameters.raw(name) for name in parameters.values if name in parameters}
     for name in ("max_tokens", "seed"):
         if options.get(name) in (-1, -2):
             del options[name]

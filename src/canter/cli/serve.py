@@ -46,7 +46,9 @@ def serve(
     ] = None,
     manage: Annotated[bool, Option("--manage", help="Let clients pull and delete models.")] = False,
     system: Annotated[str | None, Option(help="The system message of chats that have none.")] = None,
-    truncate: Annotated[bool, Option("--truncate", help="Cut what is too long: a chat's oldest turns, or a text to embed or rerank.")] = False,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut what is too long: a chat's oldest turns, or a text to embed or rerank.")
+    ] = False,
     replicas: Annotated[int | None, Option(min=1, help="Run this many copies of the model, on Ray Serve.")] = None,
     ray_address: Annotated[
         str | None, Option(metavar="HOST:PORT|auto", help="Put the replicas on this Ray cluster, not on a local one.")
@@ -132,12 +134,12 @@ def _seconds(keep_alive: str) -> float:
 def _serve_one(name: str | None, model: str, load: LoadOptions, settings: "Settings", keep_alive: float) -> None:
     """It is loaded before the port opens."""
     from canter import server
-    from canter.api.catalog import Catalog, Offer, renamed
+    from canter.api.catalog import Catalog, ModelOffer, renamed
     from canter.server.library import Library
     from canter.server.writers import model_name
 
     llm = load_model(model, load)
-    offer = Offer(name or model_name(llm.info), model)
+    offer = ModelOffer(name or model_name(llm.info), model)
     library = Library(Catalog([offer], load), keep_alive, several=settings.manage)
     library.adopt(library.models[offer.name], renamed(llm, offer.name))
     with library.open():
@@ -151,15 +153,15 @@ def _serve_several(
 ) -> None:
     """Those that are named are fetched and checked now, and loaded on first use."""
     from canter import server
-    from canter.api.catalog import Catalog, Offer, fetch
+    from canter.api.catalog import Catalog, ModelOffer, fetch
     from canter.server.library import Library
 
     if load.get("draft", "auto") not in ("auto", "none"):
         raise RequestError("--draft names one model's draft, so it needs a server of one model", "draft")
-    offers: dict[str, Offer] = {}
+    offers: dict[str, ModelOffer] = {}
     for name, model in models:
         own_name = fetch(model, sys.stderr.isatty())
-        offer = Offer(name or own_name, model)
+        offer = ModelOffer(name or own_name, model)
         if offers.setdefault(offer.name, offer) is not offer:
             raise RequestError(f"two models are called {offer.name}: name them apart, as in NAME={model}")
     with Library(Catalog(list(offers.values()), load), keep_alive).open() as library:

@@ -15,7 +15,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
-from canter.api.catalog import Catalog, Offer
+from canter.api.catalog import Catalog, ModelOffer
 from canter.api.protocol import Backend, ModelInfo
 from canter.api.threads import ThreadPool
 from canter.errors import CanterError
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class ServedModel:
-    offer: Offer
+    offer: ModelOffer
     backend: Backend | None = None  # while it is loaded
     close: Callable[[], None] | None = None  # one without this stays loaded
     keep_alive: float = math.inf  # seconds
@@ -78,7 +78,7 @@ class Library:
     def of(backend: Backend) -> "Library":
         """One model, which is its caller's to close."""
         name = model_name(backend.info)
-        library = Library(Catalog([Offer(name, name)], {}), several=False)
+        library = Library(Catalog([ModelOffer(name, name)], {}), several=False)
         library.models[name].backend = backend
         return library
 

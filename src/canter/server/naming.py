@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from reprlib import Repr
 
-from canter.api.catalog import Offer
+from canter.api.catalog import ModelOffer
 from canter.checkpoint.hub.names import HUB_ID, matching_ggufs
 from canter.server.failures import Failure
 
@@ -13,7 +13,7 @@ _brief = Repr()
 _brief.maxstring = 200
 
 
-def choose(name: str, offers: Sequence[Offer]) -> Offer | None:
+def choose(name: str, offers: Sequence[ModelOffer]) -> ModelOffer | None:
     """The first of these rules that picks just one."""
     if len(name) > _LONGEST_NAME:
         return None
@@ -41,7 +41,7 @@ def _plain(name: str) -> str:
     return named["id"] if named else name
 
 
-def _is_gguf_of(name: str, offer: Offer) -> bool:
+def _is_gguf_of(name: str, offer: ModelOffer) -> bool:
     """As on the command line, a tag is any word of a file's name, and a repository's only file needs none."""
     repository, _, tag = name.partition(":")
     if not (offer.stored and offer.stored.store == "hub" and _plain(offer.name).partition(":")[0] == repository):

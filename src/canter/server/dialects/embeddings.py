@@ -76,7 +76,7 @@ async def embeddings(body: EmbeddingsBody, service: Service) -> Response:
     if not body.input:
         raise Failure(400, "input is empty", "input")
     texts: Any = [body.input] if isinstance(body.input, str) or isinstance(body.input[0], int) else body.input
-    spell: Callable[[Any], object] = _base64 if body.encoding_format == "base64" else np.ndarray.tolist
+    spell = _base64 if body.encoding_format == "base64" else _floats
 
     def write(rows: NDArray[np.float32], tokens: int) -> Object:
         data = ({"object": "embedding", "index": i, "embedding": Deferred(spell, row)} for i, row in enumerate(rows))
@@ -173,7 +173,11 @@ def _turns(texts: Sequence[Any]) -> Iterator[tuple[int, Sequence[Any]]]:
     yield first, texts[first:]
 
 
-def _base64(row: NDArray[np.float32]) -> str:
+def _floats(row: NDArray[np.float32]) -> object:
+    return row.tolist()
+
+
+def _base64(row: NDArray[np.float32]) -> object:
     return base64.b64encode(row.astype("<f4").tobytes()).decode()
 
 

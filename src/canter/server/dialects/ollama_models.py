@@ -51,7 +51,11 @@ async def show(body: NamingBody, request: Request) -> Response:
         "general.parameter_count": info.parameters,
         f"{info.architecture}.context_length": info.context,
         f"{info.architecture}.vocab_size": info.vocabulary,
-        **({f"{info.architecture}.embedding_length": info.dimensions} if info.task == "embed" and info.dimensions else {}),
+        **(
+            {f"{info.architecture}.embedding_length": info.dimensions}
+            if info.task == "embed" and info.dimensions
+            else {}
+        ),
     }
     return JSONResponse(
         {
