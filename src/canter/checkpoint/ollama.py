@@ -113,7 +113,7 @@ def _shortest(name: str) -> str:
 
 
 def _options(parameters: Metadata) -> dict[str, Any]:
-    """By Canter's names. Those that are no options of a request, such as `num_ctx`, say how Ollama is to use the machine."""
+    """By Canter's names. Some, such as `num_ctx`, are no options of a request, and say how to use the machine."""
     options = {_RENAMED.get(name, name): parameters.raw(name) for name in parameters.values if name in parameters}
     for name in ("max_tokens", "seed"):
         if options.get(name) in (-1, -2):
