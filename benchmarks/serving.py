@@ -9,6 +9,8 @@ from common import add_llama_cpp, in_turn, llama_cpp_version, parser, print_sett
 from servers import canter_serve, events, ik_llama_server, llama_server, serving
 
 SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}  # llama-server's defaults, given to all
+# So that all the servers fit in memory at once. No prompt comes twice, so a cache of them would gain nothing.
+PEERS_MEMORY = ["--ctx-size", 4096, "--cache-ram", 0]
 PEERS_DRAFTERS = {  # the flags for guesses from the text, and for those of a draft model
     "llama-server": (
         ["--spec-type", "ngram-simple"],
@@ -40,7 +42,8 @@ def engines(model, given):
     peers = {"llama-server": llama_server(given.llama_cpp, model, given.threads)}
     if given.ik_llama_cpp:
         peers["ik_llama.cpp"] = ik_llama_server(given.ik_llama_cpp, model, given.threads)
-    for peer, command in peers.items():
+    for peer, program in peers.items():
+        command = [*program, *PEERS_MEMORY]
         from_text, from_model = PEERS_DRAFTERS[peer]
         commands[peer, "default"] = command
         commands[peer, "text drafts"] = [*command, *from_text]
