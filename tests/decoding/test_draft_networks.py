@@ -116,6 +116,19 @@ def test_a_heads_beliefs_are_the_same_after_a_prefix_hit_and_after_preemption(ea
         assert sum(repeats) > 30
 
 
+def test_a_head_sits_out_the_step_of_an_answer_that_resumes_with_all_but_its_last_token_cached(eager):
+    graph, draft = with_head(HEADS / "glm-flash")
+    prompt = random_tokens(np.random.default_rng(0), 32)
+    with engine_of(graph, lookahead=draft) as engine:
+        [expected] = run(engine, job(prompt, 20))
+
+        def preempt():
+            engine._scheduler.set_aside(interrupted.sequence)
+
+        interrupted = job(prompt, 20, each=lambda heard: len(heard.tokens) != 1 or engine.host.post(preempt))
+        assert run(engine, interrupted)[0].tokens == expected.tokens
+
+
 def test_a_large_output_matrix_is_cut_for_text_of_common_tokens(eager, monkeypatch):
     monkeypatch.setattr("canter.engine.drafts.LEAST_COMMON_TOKENS", 96)
     monkeypatch.setattr("canter.engine.drafts._OUTPUT_SHARE", 100)
