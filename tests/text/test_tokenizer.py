@@ -237,7 +237,10 @@ def test_a_folder_may_hold_tiktokens_ranks_instead(tmp_path):
     lines = [b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(ranked)]
     (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
     settings = {"eos_token": "[END]", "added_tokens_decoder": {"262": {"content": "[END]", "special": True}}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "QWenTokenizer"}))
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+        Tokenizer.open(HubText(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "TikTokenTokenizer"}))
     tokenizer = Tokenizer.open(HubText(tmp_path))
     assert spelled(tokenizer, tokenizer.encode("abc\naB\nxyz[END]")) == [
         "a",

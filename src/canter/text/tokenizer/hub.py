@@ -27,7 +27,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 def read(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
-    if not path.is_file() and (folder / "tiktoken.model").is_file():
+    if not path.is_file() and (folder / "tiktoken.model").is_file() and _is_moonshots(settings):
         return _read_tiktoken(folder / "tiktoken.model", settings)
     if not path.is_file():
         raise ModelError(f"{folder} has no tokenizer.json. Save one there with transformers, or use a GGUF.")
@@ -72,6 +72,11 @@ def read(folder: Path) -> Vocabulary:
         typed=typed,
         build=lambda text: encoder,
     )
+
+
+def _is_moonshots(settings: dict[str, Any]) -> bool:
+    """A file of ranks does not say how text is split. That is in the tokenizer's class, and only this one is known."""
+    return settings.get("tokenizer_class") == "TikTokenTokenizer"
 
 
 def _read_tiktoken(path: Path, settings: dict[str, Any]) -> Vocabulary:
