@@ -126,7 +126,7 @@ def test_a_head_sits_out_the_step_of_an_answer_that_resumes_with_all_but_its_las
             engine._scheduler.set_aside(interrupted.sequence)
 
         interrupted = job(prompt, 20, each=lambda heard: len(heard.tokens) != 1 or engine.host.post(preempt))
-        assert run(engine, interrupted)[0].tokens == expected.tokens
+        assert run(engine, interrupted)[0].output == expected.output
 
 
 def test_a_large_output_matrix_is_cut_for_text_of_common_tokens(eager, monkeypatch):
