@@ -9,6 +9,7 @@ from canter.api.protocol import ModelInfo
 from canter.engine.encoder import open_encoder
 from canter.engine.settings import EngineSettings
 from canter.errors import UnsupportedError
+from canter.graph.outliers import with_outliers_spread
 from canter.models import Model
 from canter.models.encoding import read_encoding, trace_encoder
 from canter.runtime import Plan
@@ -29,14 +30,15 @@ def load_encoder(model: Model, options: Mapping[str, Any]) -> LLM:
         cache_memory=options["cache_memory"],
         memory=options["memory"],
     )
-    plan = Plan.of(trace_encoder(model, encoding, settings.context, tokenizer.token_id), options["quantize"])
+    graph, quantize = trace_encoder(model, encoding, settings.context, tokenizer.token_id), options["quantize"]
+    plan = Plan.of(with_outliers_spread(graph) if quantize else graph, quantize)
     encoder = open_encoder(plan, settings, last=encoding.pooling == "lasttoken")
     try:
         info = ModelInfo(
             name=model.name,
             architecture=model.family.architecture,
             parameters=model.parameters().total(),
-            format=model.main_format(options["quantize"]),
+            format=model.main_format(quantize),
             weight_bytes=encoder.weight_bytes,
             context=encoder.limits.context,
             vocabulary=encoder.limits.vocabulary,

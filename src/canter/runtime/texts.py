@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from canter.devices.device import Launch
 from canter.graph.batch import Row
 from canter.graph.ops import Linear
+from canter.graph.outliers import Hadamard
 from canter.graph.tensor import Tensor
 from canter.graph.texts import SECOND, Pooling, Rotate, TextAttention
 from canter.kernels.cpu import texts
@@ -84,6 +85,8 @@ class TextProgram(Program):
                 yield Launch(kernel, [count, self._attention.angles(op.rope), *arguments])
             case TextAttention():
                 yield Launch(texts.attend_texts(op=op, epilogue=epilogue), [self._tiles, self._tiles + 8, *arguments])
+            case Hadamard():
+                yield Launch(texts.hadamard(epilogue=epilogue), [count, *arguments])
             case Pooling():
                 kernel = texts.pool(mode=op.mode, epilogue=epilogue)
                 yield Launch(kernel, [batch.wanted_count, batch.wanted, batch.rows, *arguments])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from canter.compiler.language import *
 from canter.graph.batch import Row
+from canter.graph.outliers import BLOCK, ROUNDS
 from canter.graph.texts import TextAttention
 from canter.kernels.cpu.tiles import FLOAT_ROWS, FloatTile, runs
 from canter.kernels.epilogue import Epilogue, from_memory
@@ -36,6 +37,18 @@ def rotate(
         for head in loop(0, epilogue.width, size):
             turn(inputs[row] + head, turned + head, angles + 2 * row * half, size, half, 1.0)
         epilogue.emit(buffers, row, 0, epilogue.width, from_memory(turned))
+
+
+@kernel
+def hadamard(count: Ptr[i64], inputs: Rows[f32], buffers: Rest, *, epilogue: Epilogue) -> None:
+    for row in parallel(count[0]):
+        spread = scratch(f32, epilogue.width)
+        for column in loop(0, epilogue.width, BLOCK):
+            x = inputs[row].load(column, BLOCK)
+            for _ in range(ROUNDS):
+                x = concatenate([x[::2] + x[1::2], x[::2] - x[1::2]])
+            spread.store(column, x)
+        epilogue.emit(buffers, row, 0, epilogue.width, from_memory(spread))
 
 
 @kernel
