@@ -130,9 +130,11 @@ def report(work, texts, engines, rounds, tokens):
                     best[name] = min(best.get(name, (np.inf,)), (time.perf_counter() - start, size))
             lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(exact, axis=1)
             cosines[name] = ((vectors * exact).sum(1) / lengths).min()
-    print(f"{work}: {len(texts)} texts, {tokens} tokens")
+    print(
+        f"\n| {work}: {len(texts)} texts, {tokens} tokens | Texts a second | Batch | Least cosine |\n|---|---|---|---|"
+    )
     for name, (seconds, size) in best.items():
-        print(f"  {name:<42}{len(texts) / seconds:8.1f} a second  batch {size:<4} least cosine {cosines[name]:.5f}")
+        print(f"| {name} | {len(texts) / seconds:.1f} | {size} | {cosines[name]:.5f} |")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,11 @@ from canter.compiler import host_target
 from canter.engine.encoder import open_encoder
 from canter.engine.settings import EngineSettings
 from canter.graph import reference
+from canter.graph.outliers import with_outliers_spread
 from canter.models import open_model
 from canter.models.encoding import read_encoding, trace_encoder
 from canter.runtime import Plan, texts
+from tests.conftest import fetched
 from tests.marks import slow_but
 from tests.tiny import MODELS
 from tests.tiny.encoders import CONTEXT, EMBEDDERS, QUERY, RERANKERS, STORY, TEXTS, TOO_LONG, expected, model
@@ -84,8 +86,16 @@ def test_a_document_cannot_close_a_decoders_question():
 def test_the_ops_mean_in_numpy_what_the_oracle_computes(name):
     opened, tokenizer = open_model(model(name)), canter.load_tokenizer(model(name))
     graph = trace_encoder(opened, read_encoding(opened), CONTEXT, tokenizer.token_id)
-    pooled = reference.evaluate(graph.outputs["pooled"], tokenizer.encode(TEXTS[2], add_special=True))[-1]
-    np.testing.assert_allclose(unit(pooled), expected(name)[2], atol=2e-5)
+    for form in (graph, with_outliers_spread(graph)):
+        pooled = reference.evaluate(form.outputs["pooled"], tokenizer.encode(TEXTS[2], add_special=True))[-1]
+        np.testing.assert_allclose(unit(pooled), expected(name)[2], atol=2e-5)
+
+
+@pytest.mark.slow
+def test_eight_bits_keep_a_real_models_vectors_even_of_the_shortest_texts():
+    name, given = fetched("sentence-transformers/all-MiniLM-L6-v2"), ["", "?", "!", ":", "ok", *TEXTS]
+    with canter.load(name) as exact, canter.load(name, quantize="q8_0") as rounded:
+        assert (exact.embed(given) * rounded.embed(given)).sum(1).min() > 0.999
 
 
 @pytest.mark.slow
@@ -93,7 +103,8 @@ def test_the_ops_mean_in_numpy_what_the_oracle_computes(name):
 def test_another_cpu_and_another_number_of_threads_give_the_same_bits(quantize):
     with canter.load(model("bert"), quantize=quantize, threads=1) as llm:
         prepared, opened = llm.prepare_texts(EmbedRequest(TEXTS)), open_model(model("bert"))
-        plan = Plan.of(trace_encoder(opened, read_encoding(opened), CONTEXT, llm.tokenizer.token_id), quantize)
+        graph = trace_encoder(opened, read_encoding(opened), CONTEXT, llm.tokenizer.token_id)
+        plan = Plan.of(with_outliers_spread(graph) if quantize else graph, quantize)
         settings = EngineSettings(
             context=CONTEXT, threads=3, target=replace(host_target(), dot="portable", lanes=4, registers=16)
         )

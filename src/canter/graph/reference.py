@@ -24,6 +24,7 @@ from canter.graph.ops import (
     Route,
     SharedAttention,
 )
+from canter.graph.outliers import Hadamard, hadamard
 from canter.graph.sparse import ChooseBlocks, SparseAttention
 from canter.graph.streams import LEAST_MATCH, MatchStreams, Spread
 from canter.graph.tensor import Columns, Constant, Elementwise, Function, Input, Tensor, Vector, Wanted, in_order
@@ -123,6 +124,8 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
                 .swapaxes(0, 1)
                 .reshape(len(tokens), -1)
             )
+        case Hadamard():
+            return hadamard(inputs[0])
         case TextAttention() as op:
             return _text_attention(op, *inputs)
         case Pooling(mode):
