@@ -11,7 +11,7 @@ from canter.api.protocol import Chat, Completion, Request
 from canter.checkpoint import ollama
 from canter.models import open_model
 from tests.checkpoint.ollama_store import add_model, everything_in, store  # noqa: F401
-from tests.tiny import GGUFS
+from tests.tiny import GGUFS, HERE, TOKENS
 
 LIBRARY = "registry.ollama.ai/library/"
 WEIGHTS = GGUFS["llama"].read_bytes()
@@ -57,7 +57,7 @@ def test_its_system_message_examples_and_parameters_are_defaults_and_the_store_i
         ({"model": WEIGHTS, "params": {"mirostat": 2}}, "mirostat"),
         ({"model": WEIGHTS, "params": b"["}, "parameters"),
         ({"model": WEIGHTS, "messages": [7]}, "messages"),
-        ({"model": WEIGHTS, "adapter": b"GGUF"}, "tiny:latest has an adapter"),
+        ({"model": WEIGHTS, "adapter": WEIGHTS}, "is not an adapter"),
         ({"tensor": b"x"}, "not one GGUF"),
     ],
 )
@@ -65,6 +65,17 @@ def test_what_cannot_be_honoured_is_refused_by_name(store, layers, words):
     add_model(store, LIBRARY + "tiny/latest", **layers)
     with pytest.raises(canter.CanterError, match=words):
         canter.load("tiny")
+
+
+def test_its_adapter_is_applied(store):
+    adapter = HERE.with_name("tiny-adapters") / "llama" / "adapter.gguf"
+    add_model(store, LIBRARY + "tuned/latest", model=WEIGHTS, adapter=adapter.read_bytes())
+    options = {"max_tokens": 8, "seed": 1, "logprobs": 0}
+    with canter.load("tuned", threads=1) as llm, canter.load(GGUFS["llama"], adapters={"a": adapter}) as plain:
+        assert (llm.logits(TOKENS) == plain.logits(TOKENS, adapter="a")).all()
+        logprobs = llm.generate("Hi", **options).logprobs
+        assert logprobs == plain.generate("Hi", adapter="a", **options).logprobs
+        assert logprobs != plain.generate("Hi", **options).logprobs
 
 
 def test_a_digest_is_never_a_path_and_a_damaged_model_is_not_listed(store):

@@ -13,11 +13,11 @@ import pytest
 
 from canter.api.options import Options
 from canter.api.protocol import Chat, Chunk, Completion, Request, ToolCallDelta
+from canter.api.replay import Transcript
 from canter.api.results import merge
 from canter.cluster import fleet, link, replica
 from canter.cluster.fleet import Fleet
 from canter.cluster.loading import Cluster
-from canter.cluster.replay import Transcript
 from canter.cluster.replica import Replica
 from canter.decoding.job import Load, Token
 from canter.decoding.limits import Limits

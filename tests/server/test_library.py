@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 (fixtures are imported)
 
+import json
 import math
 import random
 import subprocess
@@ -23,7 +24,7 @@ from canter.server.library import Library
 from tests.checkpoint.ollama_store import add_model, everything_in, store  # noqa: F401
 from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.server.harness import BODIES, Scripted, running, say, wait_until
-from tests.tiny import GGUFS
+from tests.tiny import GGUFS, HERE, encoders
 
 
 class ScriptedCatalog(Catalog):
@@ -152,7 +153,7 @@ def test_a_load_stalls_no_other_model_and_its_failure_fails_only_its_requests():
         assert ask(http, "a").json()["response"] == "a"
 
 
-def test_a_prompt_that_other_models_leave_no_memory_for_unloads_them():
+def test_a_request_fails_for_lack_of_memory_only_once_the_other_models_have_left():
     with serving(catalog := ScriptedCatalog()) as http:
         ask(http, "a"), ask(http, "b")
         catalog.open["a"].script = [canter.ResourceError("too little memory")]
@@ -183,6 +184,49 @@ def test_clients_that_switch_among_three_models_with_room_for_two_get_what_they_
         for name in paths:
             ask(http, name, prompt="")
         assert loaded(http) == ["qwen2", "qwen3"]
+
+
+def test_an_answer_that_outgrows_the_room_which_another_model_leaves_goes_on(monkeypatch):
+    monkeypatch.setattr("canter.engine.settings._USUAL_TOKENS", 32)
+    path, load = str(GGUFS["llama"]), {"threads": 1, "lookahead": "off"}
+    options = {"max_tokens": 400, "ignore_eos": True, "seed": 1}
+    with canter.load(path, **load) as llm:
+        text, memory = llm.generate("Hi", **options).text, llm.info.weight_bytes * 2 + 100_000
+    with serving(Catalog([ModelOffer("a", path), ModelOffer("b", path)], load | {"memory": memory})) as http:
+        ask(http, "a", prompt=""), ask(http, "b", prompt="")
+        assert loaded(http) == ["a", "b"]
+        lines = ask(http, "b", raw=True, stream=True, **options).text.split("\n")
+        assert "".join(json.loads(line)["response"] for line in lines[:-1]) == text and loaded(http) == ["b"]
+
+
+@pytest.mark.parametrize("others", [[], ["qwen3"]])
+def test_the_first_models_adapters_are_offered_under_their_names(others):
+    load = {"threads": 1, "adapters": {"tuned": HERE.with_name("tiny-adapters") / "llama"}}
+    options = {"max_tokens": 12, "temperature": 0}
+    with canter.load(GGUFS["llama"], **load) as llm:
+        expected = [llm.generate("Hi", adapter=adapter, **options).text for adapter in (None, "tuned")]
+        catalog = Catalog([ModelOffer(name, str(GGUFS[name])) for name in ("llama", *others)], load)
+        with serving(catalog) if others else running(llm) as server, httpx.Client() as http:
+            http.base_url = server.base_url if others else server
+            names = [model["id"] for model in http.get("/v1/models").json()["data"]]
+            assert (
+                names[1:] == ["tuned", *others] == [each["name"] for each in http.get("/api/tags").json()["models"]][1:]
+            )
+            replies = [ask(http, name, raw=True, **options).json() for name in names]
+            assert [reply["model"] for reply in replies] == names
+            assert [reply["response"] for reply in replies[:2]] == expected and len(set(expected)) == 2
+            assert ask(http, "tuned", adapter="other").status_code == 400
+
+
+def test_an_embedder_is_described_unloaded_and_runs_beside_a_chat_model():
+    offers = [ModelOffer("chat", str(GGUFS["llama"])), ModelOffer("embedder", str(encoders.model("bert")))]
+    with serving(Catalog(offers, {"threads": 1})) as http:
+        client = ollama.Client(str(http.base_url))
+        assert client.show("embedder").capabilities == ["embedding"] and loaded(http) == []
+        assert client.generate("chat", "Hi", options={"num_predict": 1}).done
+        assert client.embed("embedder:latest", "Hi").model == "embedder" and loaded(http) == ["chat", "embedder"]
+        client.embed("embedder", "Hi", keep_alive=0)
+        wait_until(lambda: loaded(http) == ["chat"])
 
 
 def test_a_model_that_could_never_fit_unloads_no_other():
@@ -239,7 +283,7 @@ def test_without_manage_no_request_reaches_the_hub_or_deletes(hub, store):
         ([GGUFS["llama"], GGUFS["qwen3"]], "two models are called model"),
         ([f"a={GGUFS['llama']}", "b=missing.gguf"], "missing.gguf"),
         (["a", "b", "--replicas", 2], "one model"),
-        (["a", "b", "--draft", "c"], "one model"),
+        (["--draft", "c"], "first model"),
         (["a", "--keep-alive", "soon"], "--keep-alive"),
         (["=a"], "NAME=MODEL"),
     ],

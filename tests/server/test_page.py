@@ -6,6 +6,7 @@ from canter.api.protocol import Chunk
 from canter.errors import RequestError
 from tests.server.browser import FOREVER, ask, button, expect_thread, last_answer, open_tab, send
 from tests.server.harness import Scripted, running, say, think, wait_until
+from tests.server.test_library import ScriptedCatalog, serving
 
 pytest_plugins = ["tests.server.chromium"]
 
@@ -197,3 +198,12 @@ def test_a_phone_has_a_drawer_and_nothing_wider_than_its_screen(open_profile, ba
     tab.get_by_role("link", name="New chat").tap()
     expect(tab.get_by_role("navigation")).to_be_hidden()
     expect_thread(tab)
+
+
+def test_with_several_models_one_can_be_chosen(open_profile):
+    with serving(ScriptedCatalog()) as http:
+        tab = open_tab(open_profile(str(http.base_url)))
+        tab.get_by_role("combobox", name="Model").select_option("c")
+        ask(tab, "1")
+        ask(tab, "2")
+        expect_thread(tab, "1", "c", "2", "c")

@@ -1,5 +1,6 @@
 """The models that a server offers: finding them, describing them without their weights, and loading them."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from canter.checkpoint import StoredModel, find_local, hub, open_newest, stored_
 if TYPE_CHECKING:
     from canter.api.frontend import Frontend
     from canter.api.llm import LLM
+
+_FIRST_MODELS_OPTIONS = ("adapters", "draft", "chat_template")
 
 F = TypeVar("F", bound="Frontend")
 
@@ -35,11 +38,15 @@ class ModelOffer:
 
 
 class Catalog:
-    """Any thread may call it. With no `named` models it offers all that are stored."""
+    """Any thread may call it. With no `named` models it offers all that are stored.
+
+    The options that only suit one model, such as its adapters, are for the first that is named.
+    """
 
     def __init__(self, named: Sequence[ModelOffer], options: LoadOptions) -> None:
         self.named = named
         self._options: Mapping[str, Any] = options
+        self.adapters = list(options.get("adapters") or ())
         self._pulled: set[Path] = set()
 
     def offers(self) -> list[ModelOffer]:
@@ -75,7 +82,7 @@ class Catalog:
             return replace(info, task="rerank" if encoding.ranks else "embed", context=context)
         if not dialogue:
             return info
-        tokenizer, template = open_dialogue(model.text, self._options.get("chat_template"))
+        tokenizer, template = open_dialogue(model.text, self._options_for(offer).get("chat_template"))
         return replace(
             info,
             chat_template=template.source if template else None,
@@ -84,7 +91,7 @@ class Catalog:
         )
 
     def load(self, offer: ModelOffer) -> "LLM":
-        options = dict(self._options)
+        options = self._options_for(offer)
         if options.get("draft", "auto") not in ("auto", "none", None):
             options["draft"] = find_local(options["draft"])
         return renamed(load(offer.path(), **options), offer.name)
@@ -105,19 +112,35 @@ class Catalog:
             finally:
                 host.make_room = None
 
+    def _options_for(self, offer: ModelOffer) -> dict[str, Any]:
+        if offer in self.named[:1]:
+            return dict(self._options)
+        shared = {name: value for name, value in self._options.items() if name not in _FIRST_MODELS_OPTIONS}
+        return shared | {"draft": "none" if self._options.get("draft") == "none" else "auto"}
+
 
 def renamed(model: F, name: str | None) -> F:
     model.info = replace(model.info, name=name or model.info.name)
     return model
 
 
-def fetch(model: str, progress: bool) -> str:
-    """Have a model and its draft head on this machine, as loading it would. The result is its name."""
+def with_local_adapters(options: LoadOptions, progress: bool) -> LoadOptions:
+    """They are fetched and checked now, and named by their paths, so that no later load downloads one."""
+    if not (adapters := options.get("adapters")):
+        return options
+    from canter.checkpoint.adapters import open_adapter
+
+    paths = {name: open_adapter(os.fspath(place), progress).path for name, place in adapters.items()}
+    return {**options, "adapters": paths}
+
+
+def fetch(model: str, draft: Any, progress: bool) -> str:
+    """Have a model and its draft on this machine, as loading it would. The result is its name."""
     from canter.api.drafts import find_draft
     from canter.models import open_model
 
     opened = open_model(model, progress)
-    find_draft("auto", opened, progress)
+    find_draft(draft, opened, progress)
     return opened.name
 
 

@@ -152,7 +152,9 @@ class LLM(Frontend):
 
     def logits(self, ids: Sequence[int], *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token, as [len(ids), vocabulary]."""
-        return self.engine.logits(token_ids("ids", ids), adapter)
+        return self.engine.logits(
+            token_ids("ids", ids), self.preprocessor.usual_adapter if adapter is None else adapter
+        )
 
     def warm_up(self) -> None:
         """Do now what early requests would otherwise wait for."""

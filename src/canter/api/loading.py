@@ -32,7 +32,7 @@ def _listing_options(function: F) -> F:
 
 @_listing_options
 def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[LoadOptions]) -> "LLM":
-    """Open a GGUF file, a Hugging Face folder or a hub id, and compile it for this machine.
+    """Open a GGUF file, a Hugging Face folder, a hub id or an Ollama model, and compile it for this machine.
 
     `progress` shows downloads on standard error. With `tensor_parallel` the call returns on rank 0 alone: the other
     ranks work for it, and raise `SystemExit` when it exits. The options are:
@@ -47,6 +47,10 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
     from canter.models import open_model
 
     opened = open_model(name, progress=progress)
+    if own := opened.generation.adapters:
+        if options["adapters"]:
+            raise RequestError(f"{opened.name} has an adapter of its own, and cannot take others", "adapters")
+        options["adapters"] = own
     if not opened.generates:
         from canter.api.encoder import load_encoder
 

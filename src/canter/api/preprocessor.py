@@ -35,10 +35,10 @@ class Preprocessor:
         self, limits: Limits, tokenizer: Tokenizer, template: ChatTemplate | None, defaults: GenerationConfig
     ) -> None:
         self.tokenizer = tokenizer
-        self.usual_adapter: str | None = None  # for requests that name none
         self._limits = limits
         self._defaults = defaults
         self._default_options = checked(Options, {name: defaults.options.get(name) for name in declared(Options)})
+        self.usual_adapter: str | None = self._default_options.get("adapter")  # for requests that name none
         self._chat_format = ChatFormat(template, tokenizer) if template else None
         self.spellings = Spellings(tokenizer, self._chat_format.markers if self._chat_format else ())
         self._end_tokens = frozenset(t for t in (*tokenizer.end_tokens, *defaults.end_tokens) if t < limits.vocabulary)

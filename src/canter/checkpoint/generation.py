@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from canter.checkpoint.metadata import Metadata
@@ -25,6 +26,7 @@ class GenerationConfig:
     options: Mapping[str, Any] = field(
         default_factory=dict
     )  # unchecked; a request's among them come before those above
+    adapters: Mapping[str, Path] = field(default_factory=dict)  # which are loaded with it
     system: str = ""  # for a chat that has no system message
     examples: Sequence[Mapping[str, str]] = ()  # messages that every chat begins with
 

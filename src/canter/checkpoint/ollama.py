@@ -35,12 +35,16 @@ class Manifest:
         return _shortest(f"{'/'.join(place)}:{tag}")
 
     def weights(self) -> Path:
-        if self._blobs("adapter"):
-            raise UnsupportedError(f"{self.name} has an adapter, which Canter does not apply from Ollama's store")
         blobs = self._blobs("model")
         if len(blobs) != 1:
             raise UnsupportedError(f"{self.name} is not one GGUF file in Ollama's store: it has {len(blobs)}")
         return blobs[0]
+
+    def adapters(self) -> dict[str, Path]:
+        """Its own, under its own name, if it has one."""
+        if len(blobs := self._blobs("adapter")) > 1:
+            raise UnsupportedError(f"{self.name} has {len(blobs)} adapters, and Canter applies one at a time")
+        return {self.name: blobs[0]} if blobs else {}
 
     def generation(self, own: GenerationConfig) -> GenerationConfig:
         """What its Modelfile says, over what its GGUF does."""
@@ -50,7 +54,8 @@ class Manifest:
         messages = [each.nested("messages") for each in Metadata(listed, self.name).each("messages")]
         return replace(
             own,
-            options=_options(parameters),
+            options=_options(parameters) | {"adapter": self.name if self.adapters() else None},
+            adapters=self.adapters(),
             system=self._read("system").decode(errors="replace"),
             examples=tuple({"role": each.text("role"), "content": each.text("content")} for each in messages),
         )

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -134,15 +134,17 @@ def _seconds(keep_alive: str) -> float:
 def _serve_one(name: str | None, model: str, load: LoadOptions, settings: "Settings", keep_alive: float) -> None:
     """It is loaded before the port opens."""
     from canter import server
-    from canter.api.catalog import Catalog, ModelOffer, renamed
+    from canter.api.catalog import Catalog, ModelOffer, renamed, with_local_adapters
     from canter.server.library import Library
     from canter.server.writers import model_name
 
+    load = with_local_adapters(load, sys.stderr.isatty())
     llm = load_model(model, load)
     offer = ModelOffer(name or model_name(llm.info), model)
     library = Library(Catalog([offer], load), keep_alive, several=settings.manage)
     library.adopt(library.models[offer.name], renamed(llm, offer.name))
     with library.open():
+        _check_names([offer.name], load)
         _check_defaults(llm, settings)
         # Warming up is no request, so a model that may be unloaded at any moment goes without.
         server.serve(library, settings, llm.warm_up if keep_alive == math.inf else None)
@@ -153,18 +155,21 @@ def _serve_several(
 ) -> None:
     """Those that are named are fetched and checked now, and loaded on first use."""
     from canter import server
-    from canter.api.catalog import Catalog, ModelOffer, fetch
+    from canter.api.catalog import Catalog, ModelOffer, fetch, with_local_adapters
     from canter.server.library import Library
 
-    if load.get("draft", "auto") not in ("auto", "none"):
-        raise RequestError("--draft names one model's draft, so it needs a server of one model", "draft")
+    draft, progress = load.get("draft", "auto"), sys.stderr.isatty()
+    if not models and (draft not in ("auto", "none") or load.keys() & {"adapters", "chat_template"}):
+        raise RequestError("--adapter, --draft and --chat-template are for the first model that is named, and none is")
     offers: dict[str, ModelOffer] = {}
     for name, model in models:
-        own_name = fetch(model, sys.stderr.isatty())
+        own_name = fetch(model, "auto" if offers and draft != "none" else draft, progress)
         offer = ModelOffer(name or own_name, model)
         if offers.setdefault(offer.name, offer) is not offer:
             raise RequestError(f"two models are called {offer.name}: name them apart, as in NAME={model}")
-    with Library(Catalog(list(offers.values()), load), keep_alive).open() as library:
+    _check_names(offers, load)
+    catalog = Catalog(list(offers.values()), with_local_adapters(load, progress))
+    with Library(catalog, keep_alive).open() as library:
         server.serve(library, settings)
 
 
@@ -185,6 +190,12 @@ def _serve_spread(
         with load_model(model, load) as llm:
             _check_defaults(llm, settings)
             server.serve(renamed(llm, name), settings, llm.warm_up)
+
+
+def _check_names(models: Iterable[str], load: LoadOptions) -> None:
+    for name in models:
+        if name in (load.get("adapters") or ()):
+            raise RequestError(f"a model and an adapter are both called {name}: name them apart, as in NAME=PATH")
 
 
 def _check_defaults(backend: "Backend", settings: "Settings") -> None:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from canter.api.encoding import PreparedTexts
 from canter.api.protocol import Chunk, PreparedRequest
+from canter.api.replay import Transcript
 from canter.api.running import Mailbox
 from canter.cluster.link import Inbox, Link, Remote
-from canter.cluster.replay import Transcript
 from canter.cluster.replica import Description
 from canter.cluster.routing import Router
 from canter.decoding.job import Load

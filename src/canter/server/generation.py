@@ -2,11 +2,14 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from canter.api.protocol import Chunk, PreparedRequest, Request
+from canter.api.replay import Transcript
 from canter.api.results import merge
 from canter.decoding.job import Usage
 from canter.errors import ResourceError
@@ -51,7 +54,7 @@ class Generation:
         preparer: Preparer,
         queue: Queue,
         metrics: ModelMetrics,
-        make_room: Callable[[], Awaitable[bool]],
+        make_room: Callable[[], Awaitable[bool]] | None,
     ) -> None:
         self.prompts: list[Sequence[int]] = []  # known once every request is prepared
         self.usages: list[Usage] = []
@@ -86,20 +89,6 @@ class Generation:
         backlog, self.backlog = self.backlog, Backlog()
         return backlog
 
-    async def _chunks(self, prepared: PreparedRequest, stream: bool) -> AsyncGenerator[Chunk, None]:
-        """A prompt that other models leave too little memory for is tried again as each of them is unloaded."""
-        begun = False
-        while True:
-            try:
-                async with aclosing(self._preparer.backend.chunks(prepared, stream=stream, paced=True)) as chunks:
-                    async for chunk in chunks:
-                        begun = True
-                        yield chunk
-                return
-            except ResourceError:
-                if begun or not await self._make_room():
-                    raise
-
     async def _gather(
         self,
         request: Request,
@@ -109,7 +98,8 @@ class Generation:
         stream: bool,
         prepare_seconds: float,
     ) -> None:
-        async with aclosing(self._chunks(prepared, stream)) as chunks:
+        run = partial(self._preparer.backend.chunks, prepared, stream=stream, paced=True)
+        async with aclosing(_despite_other_models(run, self._make_room) if self._make_room else run()) as chunks:
             async for chunk in chunks:
                 self.backlog.add(replace(chunk, index=first_index + chunk.index) if first_index else chunk)
                 claim.hold(sizes.of_chunk(request, chunk))
@@ -118,3 +108,22 @@ class Generation:
                     self._queue.finish(1)
                     self._metrics.count(chunk.usage, prepare_seconds)
                 self.news.set()
+
+
+async def _despite_other_models(
+    run: Callable[[], AsyncGenerator[Chunk, None]], make_room: Callable[[], Awaitable[bool]]
+) -> AsyncGenerator[Chunk, None]:
+    """A request that outgrows the memory which they leave it is run again as each of them is unloaded."""
+    transcripts: dict[int, Transcript] = defaultdict(Transcript)
+    while True:
+        try:
+            async with aclosing(run()) as chunks:
+                async for chunk in chunks:
+                    if news := transcripts[chunk.index].news(chunk):
+                        yield news
+            return
+        except ResourceError:
+            if not await make_room():
+                raise
+        for transcript in transcripts.values():
+            transcript.rewind()

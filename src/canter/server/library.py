@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from canter.api.catalog import Catalog, ModelOffer
@@ -68,6 +68,7 @@ class Library:
         self.models = {offer.name: ServedModel(offer) for offer in catalog.named}
         # A server that was given one model answers any other name with that.
         self.default = self.models[catalog.named[0].name] if len(catalog.named) == 1 else None
+        self.adapters = catalog.adapters  # of the first model, each of which is offered under its own name
         self._keep_alive = keep_alive
         self._changed = asyncio.Event()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "canter-library")
@@ -80,6 +81,7 @@ class Library:
         name = model_name(backend.info)
         library = Library(Catalog([ModelOffer(name, name)], {}), several=False)
         library.models[name].backend = backend
+        library.adapters = [adapter for adapter in backend.info.adapters if adapter != name]
         return library
 
     @contextmanager
@@ -122,14 +124,23 @@ class Library:
     async def find(self, name: str, *, or_default: bool = True) -> ServedModel:
         if not self.several and self.default and or_default:
             return self.default
+        if or_default and self.adapter(name):
+            return self.models[self.catalog.named[0].name]
         model = self.models.get(name)
         if not model or (model.offer.stored and not model.backend):
             offered = await self.offered()
             offer = choose(name, [each.offer for each in offered])
             model = self.models[offer.name] if offer else self.default if or_default else None
         if model is None:
-            raise not_offered(name, list(self.models))
+            raise not_offered(name, [*self.models, *self.adapters])
         return model
+
+    def adapter(self, name: str) -> str | None:
+        """The one that a client's name for a model means, if any."""
+        if not (name and self.adapters) or name in self.models:
+            return None
+        offer = choose(name, [ModelOffer(adapter, adapter) for adapter in self.adapters])
+        return offer.name if offer else None
 
     async def describe(self, model: ServedModel, *, dialogue: bool = False) -> ModelInfo:
         if model.backend:
@@ -140,11 +151,13 @@ class Library:
         return model.descriptions[dialogue]
 
     async def listing(self) -> list[tuple[ServedModel, ModelInfo]]:
-        """Without any that Canter cannot read. A request for one of those is told why."""
+        """With each adapter, and without any model that Canter cannot read. A request for that is told why."""
         described = []
         for model in await self.offered():
             with suppress(CanterError):
-                described.append((model, await self.describe(model)))
+                info = await self.describe(model)
+                names = [model.name, *(self.adapters if model.offer in self.catalog.named[:1] else ())]
+                described += [(model, replace(info, name=name)) for name in names]
         return described
 
     @asynccontextmanager

@@ -1,5 +1,6 @@
 """Routes that generate nothing: health, metrics, the tokenizer and the list of models."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,7 +17,7 @@ from canter.server.library import ServedModel
 from canter.server.options import ModelBody
 from canter.server.routes import JsonRoute, served
 from canter.server.service import Service
-from canter.server.writers import timestamp
+from canter.server.writers import model_name, timestamp
 
 _OTHER_JOBS = ("/v1/audio/{job:path}", "/v1/images/{job:path}")
 
@@ -62,8 +63,9 @@ async def list_models(request: Request) -> Response:
 
 async def get_model(request: Request) -> Response:
     library = served(request).library
-    model = await library.find(request.path_params["name"])
-    return JSONResponse(_model(request, model, await library.describe(model)))
+    model = await library.find(name := request.path_params["name"])
+    info = replace(await library.describe(model), name=library.adapter(name) or model.name)
+    return JSONResponse(_model(request, model, info))
 
 
 async def refuse(request: Request) -> Response:
@@ -79,12 +81,18 @@ def _piece(spelling: bytes) -> str | list[int]:
 
 def _model(request: Request, model: ServedModel, info: ModelInfo) -> Object:
     started, context = served(request).started, info.context
-    facts = {"id": model.name, "context_length": context, "max_model_len": context}  # clients look for either
+    facts = {"id": model_name(info), "context_length": context, "max_model_len": context}  # clients look for either
     if not speaks_anthropic(request.scope):
-        return facts | {"object": "model", "created": started, "owned_by": "canter", "status": {"value": model.status}}
+        return facts | {
+            "object": "model",
+            "created": started,
+            "owned_by": "canter",
+            "status": {"value": model.status},
+            "task": info.task,
+        }
     return facts | {
         "type": "model",
-        "display_name": model.name,
+        "display_name": model_name(info),
         "created_at": timestamp(started),
         "lifecycle": "active",
         "max_input_tokens": context,

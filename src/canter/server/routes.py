@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from canter.server.adapters import with_adapter
 from canter.server.bodies import Body, Object
 from canter.server.options import ModelBody
 from canter.server.reading import read_body
@@ -28,9 +29,10 @@ async def service_for(request: Request, name: str, keep_alive: float | None = No
     """With the model that `name` picks, which is loaded if need be. Only a `BodyRoute` may ask."""
     commons = served(request)
     model = await commons.library.find(name)
-    request.scope["canter.log"]["model"] = model.name
+    adapter = commons.library.adapter(name)
+    request.scope["canter.log"]["model"] = adapter or model.name
     backend = await request.scope["canter.uses"].enter_async_context(commons.library.use(model, keep_alive))
-    return Service(commons, model, backend)
+    return Service(commons, model, with_adapter(backend, adapter) if adapter else backend)
 
 
 class BodyRoute(Route):

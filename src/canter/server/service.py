@@ -49,7 +49,7 @@ class Service:
         self.tokenizing = commons.tokenizing
         self._preparer = Preparer(backend, commons.settings, commons.preparing)
         self._encoding = commons.encoding
-        self._make_room = partial(commons.library.make_room, model)
+        self._make_room = partial(commons.library.make_room, model) if commons.library.several else None
 
     def answer(self, body: GenerationBody, requests: Sequence[Request], writer: Writer) -> Response:
         generation = Generation(requests, self._preparer, self.queue, self.metrics, self._make_room)

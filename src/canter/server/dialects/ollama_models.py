@@ -13,7 +13,7 @@ from canter.server.bodies import Object
 from canter.server.library import ServedModel
 from canter.server.options import NamingBody
 from canter.server.routes import BodyRoute, served
-from canter.server.writers import timestamp
+from canter.server.writers import model_name, timestamp
 
 # Clients switch features on by Ollama's version, so Canter's own would turn them off. This one has `/v1/responses`.
 _API_VERSION = "0.13.4"
@@ -80,11 +80,13 @@ def _modified(request: Request, model: ServedModel) -> str:
 
 def _listing(request: Request, model: ServedModel, info: ModelInfo) -> Object:
     return {
-        "name": model.name,
-        "model": model.name,
+        "name": model_name(info),
+        "model": model_name(info),
         "modified_at": _modified(request, model),
         "size": model.offer.stored.size if model.offer.stored else info.weight_bytes,
-        "digest": hashlib.sha256(repr(model.offer).encode()).hexdigest(),  # clients only tell models apart by it
+        "digest": hashlib.sha256(
+            repr((model.offer, info.name)).encode()
+        ).hexdigest(),  # clients only tell models apart by it
         "context_length": info.context,
         "details": _details(info),
     }

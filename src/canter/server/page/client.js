@@ -7,9 +7,12 @@ export class ServerError extends Error {
   }
 }
 
-export async function modelName(key) {
+/** Those that can chat, with any that are loaded first. */
+export async function modelNames(key) {
   const response = await call("v1/models", key);
-  return (await response.json()).data[0].id;
+  const models = (await response.json()).data.filter(({ task }) => task === "generate");
+  const loaded = ({ status }) => status.value === "loaded";
+  return [...models.filter(loaded), ...models.filter((model) => !loaded(model))].map(({ id }) => id);
 }
 
 /** Stream a chat completion into the assistant message `answer`, calling `progress` whenever it has grown. */

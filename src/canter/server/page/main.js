@@ -1,6 +1,6 @@
 // The page as a whole: which conversation is open, and the answers on their way.
 
-import { complete, modelName } from "./client.js";
+import { complete, modelNames } from "./client.js";
 import { announce, find, setText } from "./dom.js";
 import { Settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
@@ -33,6 +33,7 @@ class Page {
     document.addEventListener("visibilitychange", () => this.#saveRunning());
     addEventListener("beforeunload", (event) => this.#store.unsaved && event.preventDefault());
     addEventListener("keydown", ({ key }) => key === "Escape" && !find("dialog[open], :popover-open") && this.#stop());
+    find("#models").addEventListener("change", ({ target }) => this.#use(target.value));
     find("#stop").addEventListener("click", () => this.#stop());
     find("#composer").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -52,16 +53,25 @@ class Page {
     return location.hash.slice(1);
   }
 
-  /** Learn the model's name, asking for the API key until the server takes it or the user gives up. */
+  /** Learn the models' names, asking for the API key until the server takes it or the user gives up. */
   async #connect() {
     try {
-      this.#model = await modelName(this.#settings.key);
-      setText(find("#model"), this.#model.split("/").at(-1));
-      find("#model").title = this.#model;
+      const names = await modelNames(this.#settings.key);
+      const choice = find("#models");
+      choice.replaceChildren(...names.toSorted().map((name) => new Option(name, name)));
+      choice.hidden = names.length < 2;
+      this.#use(names.includes(this.#model) ? this.#model : names[0]);
     } catch (error) {
       setText(find("#model"), error.status === 401 ? "API key needed" : "Not connected");
       if (error.status === 401 && (await this.#settings.askForKey())) this.#connect();
     }
+  }
+
+  #use(model) {
+    this.#model = model;
+    find("#models").value = model;
+    setText(find("#model"), model?.split("/").at(-1) ?? "No chat model");
+    find("#model").title = model ?? "";
   }
 
   #open() {

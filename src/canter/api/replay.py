@@ -28,7 +28,7 @@ class Transcript:
         known = self._tokens[start : start + len(ids)]
         ends_early = chunk.finish_reason and start + len(ids) < len(self._tokens)
         if ids[: len(known)] != known or ends_early:
-            raise CanterError("a replica died, and the next gave another answer: they must all run the same model")
+            raise CanterError("a request that was run again gave another answer: replicas must all run the same model")
         news = replace(
             chunk,
             text=self._unsent("text", chunk.text),
