@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from reprlib import repr as brief
-from typing import get_args
+from typing import Any, get_args
 
 from canter.api.protocol import Chat, Effort, Message
 from canter.errors import RequestError
@@ -38,6 +38,8 @@ class ChatFormat:
         tool_use = self._tool_use(chat)
         messages, tools = self._calls.conversation(checked_messages(chat.messages), json_copy(chat.tools))
         continues, variables = chat.continue_final_message, _variables(chat)
+        if self.reasoning and "enable_thinking" in variables:
+            variables.setdefault(self.reasoning.switch, variables["enable_thinking"])
         prompt = self._template.render(
             messages,
             tools,
@@ -60,7 +62,23 @@ class ChatFormat:
             if reasoning and reasoning.begun and switched_off:  # the template has no switch
                 tokens += self._tokenizer.encode(f"\n{reasoning.end}\n\n")
                 reasoning = None
+            elif reasoning and not reasoning.begun and chat.reasoning is not None:
+                added, reasoning = self._overruled(reasoning, prompt.text, variables, wanted=not switched_off)
+                tokens += self._tokenizer.encode(added)
         return tokens, AnswerFormat(reasoning=reasoning, tools=tool_use, opens_turn=not continues, channels=channels)
+
+    def _overruled(
+        self, reasoning: Reasoning, prompt: str, variables: Mapping[str, Any], *, wanted: bool
+    ) -> tuple[str, Reasoning | None]:
+        """What a prompt must add to have reasoning or not, and what is then left for the answer.
+
+        Some templates only ask for it, in a default system message that the caller's own replaces.
+        """
+        if "enable_thinking" in self._template.source or (wanted and reasoning.is_asked_for(prompt)):
+            return "", reasoning
+        if not reasoning.is_asked_for(self._template.render([{"role": "user", "content": "Hi"}], **variables).text):
+            return "", reasoning
+        return (reasoning.start, replace(reasoning, begun=True)) if wanted else (reasoning.start + reasoning.end, None)
 
     def _tool_use(self, chat: Chat) -> ToolUse | None:
         functions = Function.all_of(chat.tools)

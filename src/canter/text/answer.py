@@ -121,17 +121,27 @@ class AnswerParser:
 
     def _read(self) -> Reading[None]:
         scanner, reasoning, calls = self._scanner, self._answer_format.reasoning, self._call_reader()
-        constrained = self._answer_format.constrained
+        constrained, response = self._answer_format.constrained, None
         if reasoning and (yield from reasoning.read_start(scanner)):
             if calls:
                 yield from calls.read_reasoning(reasoning.end, self._reasoning.add)
             elif not (yield from scanner.until(Markers(reasoning.end), self._reasoning.add)):
                 self._reasoning.add(scanner.rest())
             yield from reasoning.read_end(scanner, exact=constrained)
+            if reasoning.response and not constrained:
+                opener, closer = reasoning.response
+                if (yield from scanner.accept(opener)):
+                    yield from scanner.spaces()
+                    response = _Response(closer, self._say)
+                elif scanner.cut:
+                    yield from scanner.ends(opener)
+        say = response.add if response else self._say
         if calls:
-            yield from calls.read_answer(self._say, constrained=constrained)
+            yield from calls.read_answer(say, constrained=constrained)
         else:
-            yield from scanner.until(_NO_MARKERS, self._say)
+            yield from scanner.until(_NO_MARKERS, say)
+        if response:
+            response.end(cut=scanner.cut)
 
     def _read_messages(self, channels: Channels) -> Reading[None]:
         scanner, calls = self._scanner, self._call_reader()
@@ -172,6 +182,32 @@ class AnswerParser:
             self._text.drop_spaces()
             self._deltas.append(delta)
             self.called = True
+
+
+class _Response:
+    """Text without the tag that closes it. The same tag with more text after it is only mentioned."""
+
+    def __init__(self, closer: str, sink: Sink) -> None:
+        self._scanner = Scanner()
+        self._reader = self._read(closer, sink)
+
+    def add(self, text: str) -> None:
+        self._scanner.feed(text)
+        next(self._reader, None)
+
+    def end(self, *, cut: bool) -> None:
+        self._scanner.ended, self._scanner.cut = True, cut
+        self.add("")
+
+    def _read(self, closer: str, sink: Sink) -> Reading[None]:
+        scanner, markers = self._scanner, Markers(closer)
+        while (yield from scanner.until(markers, sink)):
+            yield from scanner.accept(closer)
+            if (yield from scanner.ends()):
+                return
+            sink(closer)
+        if not scanner.cut:
+            sink(scanner.rest())
 
 
 class _Paragraphs:

@@ -14,16 +14,24 @@ class Reasoning:
     end: str
     begun: bool = False  # the prompt has opened it; otherwise the model may, with its first words
     label: str = ""  # what the model writes straight after `start`, and is no part of the reasoning
+    switch: str = "enable_thinking"  # the template's variable
+    response: tuple[str, str] | None = None  # the tags around the text that follows reasoning
 
     @staticmethod
     def of(template: str) -> "Reasoning | None":
         """The tags that a chat template's source knows."""
+        if _GRANITE.end in template and "<response></response>" in template:
+            return _GRANITE
         return next((tags for tags in _TAGS if tags.start in template or tags.end in template), None)
 
     def after(self, prompt: str) -> "Reasoning | None":
         """What a generation prompt leaves for the answer: open reasoning, the choice, or none."""
         tail = prompt.rstrip()
         return None if tail.endswith(self.end) else replace(self, begun=tail.endswith(self.start + self.label))
+
+    def is_asked_for(self, prompt: str) -> bool:
+        """Whether a prompt leaves the choice to the model, and tells it of the tags."""
+        return self.start in prompt and self.end in prompt and self.after(prompt) == self
 
     def within(self, message: str) -> "Reasoning | None":
         """The same, for an answer that continues `message`."""
@@ -62,6 +70,7 @@ class Reasoning:
         return f"(/\\s*/ {literal(self.start)} {ANY})"
 
 
+_GRANITE = Reasoning("<think>", "</think>", switch="thinking", response=("<response>", "</response>"))
 _TAGS = (
     Reasoning("<think>", "</think>"),
     Reasoning("[THINK]", "[/THINK]"),

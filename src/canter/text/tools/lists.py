@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import product
 
 from canter.text.rules import Rules, literal
 from canter.text.scanner import Reading, Scanner
@@ -9,6 +10,25 @@ from canter.text.template.messages import Message
 from canter.text.tools.calls import BlockGrammar, Calls, WrittenIntoContent, skip_closer
 from canter.text.tools.function import Function
 from canter.text.tools.json_objects import MistralList
+
+
+def _without_word(word: str) -> str:
+    """Calls on a string in Jinja that remove `word` where it stands alone. `join` puts a line break at each end."""
+    gaps = product(" \n", repeat=2)
+    return r".join(['\n', '\n'])" + "".join(f".replace({one + word + other!r}, {one + other!r})" for one, other in gaps)
+
+
+_NEMOTRON_CHANGES = {
+    # It heeds only "/no_think" in a message, and would have a continued answer go on inside reasoning.
+    "namespace(enable_thinking=true)": "namespace(enable_thinking=enable_thinking != false and add_generation_prompt)",
+    # It would put a last answer that is finished inside the next one's reasoning.
+    "if messages[-1]['role'] == 'assistant'": "if messages[-1]['role'] == 'assistant' and not add_generation_prompt",
+    # It would find its switches inside a path or an address, and take them out.
+    "'/think' in content": "'/think' in (content or '').split()",
+    "'/no_think' in content": "'/no_think' in (content or '').split()",
+    ".replace('/think', '')": _without_word("/think"),
+    ".replace('/no_think', '')": _without_word("/no_think"),
+}
 
 
 class NemotronList(MistralList):
@@ -26,8 +46,9 @@ class NemotronList(MistralList):
         return BlockGrammar(f"{super().grammar(rules, functions, parallel).from_name} {literal(self.closer)}")
 
     def template(self, source: str) -> str:
-        """Its template heeds only "/no_think" in a message, and not the variable by which others are told."""
-        return source.replace("namespace(enable_thinking=true)", "namespace(enable_thinking=enable_thinking != false)")
+        for old, new in _NEMOTRON_CHANGES.items():
+            source = source.replace(old, new)
+        return source
 
 
 class GraniteList(WrittenIntoContent, MistralList):
