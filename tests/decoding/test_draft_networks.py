@@ -129,6 +129,17 @@ def test_a_head_sits_out_the_step_of_an_answer_that_resumes_with_all_but_its_las
         assert run(engine, interrupted)[0].output == expected.output
 
 
+def test_a_head_waits_a_step_for_an_answer_that_resumes_with_all_but_its_last_token_cached(eager):
+    def preempt():
+        engine._scheduler.set_aside(interrupted.sequence)
+
+    (graph, draft), prompt = with_head(HEADS / "glm-flash"), random_tokens(np.random.default_rng(0), 32)
+    interrupted = job(prompt, each=lambda heard: len(heard.tokens) != 1 or engine.host.post(preempt))
+    with engine_of(graph, lookahead=draft) as engine:
+        run(engine, job([1], 8))  # no head runs before a step has been timed
+        assert run(engine, interrupted)[0].output == run(engine, job(prompt))[0].output
+
+
 def test_a_large_output_matrix_is_cut_for_text_of_common_tokens(eager, monkeypatch):
     monkeypatch.setattr("canter.engine.drafts.LEAST_COMMON_TOKENS", 96)
     monkeypatch.setattr("canter.engine.drafts._OUTPUT_SHARE", 100)
