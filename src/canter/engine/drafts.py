@@ -90,7 +90,9 @@ class Draft:
         demand = replace(usual, least_cache_bytes=0, cache_bytes=cache_bytes, committed_pools=pools)
         return resources.enter_context(host.account(demand, device.available_memory))
 
-    def start(self, model: Runner, cache: Cache, store: WeightStore, account: Account | None) -> Drafter:
+    def start(
+        self, model: Runner, cache: Cache, store: WeightStore, account: Account | None, resources: ExitStack
+    ) -> Drafter:
         """`cache` is the model's, and `account` is from `open_account`."""
         vocabulary = min(model.outputs["logits"].width, model.tokens)
         if self.borrows:
@@ -105,4 +107,5 @@ class Draft:
         programs = [Program(plan, store, state, self.context) for plan in self.plans]
         guesser = Guesser(programs, ahead=1, vocabulary=vocabulary)
         own = account.holder = Cache(self.plan.state, account, state.release, prefixes=cache.shares_prefixes)
+        resources.callback(own.clear)  # its prefixes would keep the device, with all the weights
         return self.drafter(DraftModel(guesser, own))

@@ -40,12 +40,14 @@ def open_engine(plan: Plan, settings: EngineSettings, lookahead: Drafter | Draft
         sampler = Sampler(program)
         runner = Runner(program, sampler.launches)
         cache = Cache(plan.state, account, state.release, prefixes=settings.prefix_cache)
+        if isinstance(lookahead, Draft):
+            lookahead = lookahead.start(runner, cache, store, draft_account, resources)
         return Engine(
             host=host,
             runner=runner,
             sampler=sampler,
             cache=cache,
-            drafter=lookahead.start(runner, cache, store, draft_account) if isinstance(lookahead, Draft) else lookahead,
+            drafter=lookahead,
             limits=limits_of(runner, settings),
             resources=resources,
         )

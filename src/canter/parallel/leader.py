@@ -76,12 +76,14 @@ def open_split_engine(
             gathered_bytes=[4 * op.parts * sum(op.widths) for op in gathers_of(plan)],
         )
         cache = Cache(plan.state, account, runner.state.release, prefixes=settings.prefix_cache)
+        if isinstance(lookahead, Draft):
+            lookahead = lookahead.start(runner, cache, store, draft_account, resources)
         engine = Engine(
             host=host,
             runner=runner,
             sampler=sampler,
             cache=cache,
-            drafter=lookahead.start(runner, cache, store, draft_account) if isinstance(lookahead, Draft) else lookahead,
+            drafter=lookahead,
             limits=limits_of(runner, settings),
             resources=resources,
         )

@@ -174,44 +174,48 @@ class Program:
 
     def _epilogue(self, stage: Stage) -> tuple[Epilogue, list[int]]:
         """With the addresses of its buffers. They are arguments, so that all the layers share their kernels."""
-        addresses: list[int] = []
-
-        def number(address: int) -> int:
-            addresses.append(address)
-            return len(addresses) - 1
-
-        def read(place: Place, rows: int | None = None) -> Read:
-            return Read(number(place.address), place.stride, rows)
-
-        def bias(weight: Weight, routes: Tensor | None = None) -> Expression:
-            address = self._store.vector(weight.values())
-            if routes:
-                return ReadChosen(number(address), weight.columns, read(self._buffers.place(routes)))
-            return read(Place(address, 0))
-
-        def express(tensor: Tensor) -> Expression:
-            if tensor in stage.producers:
-                produced = Produced(stage.producers.index(tensor))
-                if isinstance(tensor.op, Linear) and tensor.op.bias:
-                    return Apply("add", (produced, bias(tensor.op.bias, *tensor.inputs[1:])))
-                return produced
-            match tensor.op if tensor in stage.inlined else None:
-                case Elementwise(function):
-                    return Apply(function, tuple(map(express, tensor.inputs)))
-                case Constant(value):
-                    return value
-                case Vector(weight):
-                    return read(Place(self._store.vector(weight.values()), 0))
-                case Input(name):
-                    return read(self.inputs[name].place)
-                case Wanted():
-                    return read(self._buffers.place(tensor.inputs[0]), number(self.batch.wanted))
-            return read(self._buffers.place(tensor))
-
-        expression = express(stage.result)
+        addresses = _Addresses()
+        expression = self._express(stage.result, stage, addresses)
         places = {encoding: self._buffers.place(stage.result, encoding) for encoding in stage.encodings}
-        writes = tuple(Write(number(place.address), place.stride, encoding) for encoding, place in places.items())
-        return Epilogue(expression, writes, stage.result.width), addresses
+        writes = (Write(addresses.number(place.address), place.stride, encoding) for encoding, place in places.items())
+        return Epilogue(expression, tuple(writes), stage.result.width), addresses
+
+    def _express(self, tensor: Tensor, stage: Stage, addresses: "_Addresses") -> Expression:
+        """As a recursive closure this would be a cycle, and keep a closed model's memory until a collection."""
+        if tensor in stage.producers:
+            produced = Produced(stage.producers.index(tensor))
+            if isinstance(tensor.op, Linear) and tensor.op.bias:
+                return Apply("add", (produced, self._bias(addresses, tensor.op.bias, *tensor.inputs[1:])))
+            return produced
+        match tensor.op if tensor in stage.inlined else None:
+            case Elementwise(function):
+                return Apply(function, tuple(self._express(used, stage, addresses) for used in tensor.inputs))
+            case Constant(value):
+                return value
+            case Vector(weight):
+                return addresses.read(Place(self._store.vector(weight.values()), 0))
+            case Input(name):
+                return addresses.read(self.inputs[name].place)
+            case Wanted():
+                return addresses.read(self._buffers.place(tensor.inputs[0]), addresses.number(self.batch.wanted))
+        return addresses.read(self._buffers.place(tensor))
+
+    def _bias(self, addresses: "_Addresses", weight: Weight, routes: Tensor | None = None) -> Expression:
+        address = self._store.vector(weight.values())
+        if routes:
+            return ReadChosen(addresses.number(address), weight.columns, addresses.read(self._buffers.place(routes)))
+        return addresses.read(Place(address, 0))
+
+
+class _Addresses(list[int]):
+    """Of an epilogue's buffers, which it knows by their numbers."""
+
+    def number(self, address: int) -> int:
+        self.append(address)
+        return len(self) - 1
+
+    def read(self, place: Place, rows: int | None = None) -> Read:
+        return Read(self.number(place.address), place.stride, rows)
 
 
 def _embedded_tokens(graph: Graph, context: int) -> int:
