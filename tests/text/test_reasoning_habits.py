@@ -1,6 +1,5 @@
 """Templates that switch reasoning in ways of their own."""
 
-import numpy as np
 import pytest
 
 from canter.api.chat import ChatFormat
@@ -97,12 +96,3 @@ def test_nemotrons_last_answer_is_not_put_inside_reasoning():
     messages = [*HI, say("assistant", "It is")]
     assert rendered(NEMOTRON, messages, continue_final_message=True) == ("(Hi)<think></think>It is", None)
     assert rendered(NEMOTRON, messages) == ("(Hi)(It is)<think>", True)
-
-
-def test_gemmas_tags_stay_text_in_a_message_though_its_gguf_lists_them_as_words():
-    tags = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>"]
-    types = np.ones(len(byte_level(["<s>", "</s>", *tags])), int)
-    types[:2], types[2:7] = 3, 4
-    tokenizer = byte_level(["<s>", "</s>", *tags], token_type=types)
-    prompt = ChatTemplate("<|channel>" + TURNS, tokenizer).render([say("user", " ".join(tags))])
-    assert [token for token in prompt.tokens if 2 <= token < 7] == [2]

@@ -111,9 +111,8 @@ def piece_to_bytes(piece: str) -> bytes:
 
 
 def looks_like_control(piece: str) -> bool:
-    """Whether an added token marks a turn, a role or a call, as several families' files fail to say."""
-    barred = piece.startswith(("<|", "<｜")) or piece.endswith(("|>", "｜>"))  # Gemma 4's have a bar at one end
-    bracketed = barred and piece.startswith("<") and piece.endswith(">")
+    """Whether an added token marks a turn or a role, as several families' files fail to say."""
+    bracketed = piece.startswith(("<|", "<｜")) and piece.endswith(("|>", "｜>"))
     return bracketed or piece in END_MARKERS or piece == "<start_of_turn>"
 
 
