@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from canter.errors import RequestError
-from canter.text.channels import BODY, MUSE, Header
+from canter.text.channels import BODY, HARMONY, MUSE, Header
 from canter.text.rules import Rules
 from canter.text.scanner import Reading, Scanner
 from canter.text.template.messages import Message, text_of
 from canter.text.tools.calls import BlockGrammar, CallFormat, Calls, Conversation
 from canter.text.tools.function import Function
-from canter.text.tools.json_objects import read_arguments
+from canter.text.tools.json_objects import read_after_name
 from canter.text.tools.schemas import Schemas
 from canter.text.tools.tagged import Tagged
 from canter.text.tools.tagged_grammar import Tags
@@ -32,13 +32,7 @@ class Harmony(CallFormat):
         return {**functions, **{f"functions.{name}": function for name, function in functions.items()}}
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        function = calls.name(calls.recipient)
-        left_out = not function.parameters.get("required") and (yield from scanner.ahead(scanner.ends()))
-        if not left_out or scanner.cut:
-            yield from read_arguments(scanner, calls)
-        calls.finish()
-        while (yield from scanner.follows("}")):  # models miscount them
-            calls.begin()
+        yield from read_after_name(scanner, calls, calls.name(calls.recipient), HARMONY.end)
 
     def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
         (function,) = functions

@@ -102,7 +102,7 @@ class Calls:
         self.recipient: str | None = None  # of the message that is being read, if it has a header
         self._scanner = scanner
         self._send = send
-        self._eager = eager
+        self.eager = eager
         self.begin()
 
     def begin(self) -> None:
@@ -120,7 +120,7 @@ class Calls:
 
     def write(self, arguments: str) -> None:
         self._arguments.append(arguments)
-        if self._eager and self._name:
+        if self.eager and self._name:
             self._flush()
 
     def finish(self) -> None:

@@ -93,12 +93,12 @@ class MistralList(CallFormat):
 
     opener = "[TOOL_CALLS]"
     heads: tuple[str, ...] = (f"{opener}[{_TO_NAME}", f"{opener} [{_TO_NAME}")
-    initials = ("[",)
+    initials: tuple[str, ...] = ("[", _FENCE)
     markers: tuple[str, ...] = (opener,)
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
         marked = yield from scanner.follows(self.opener)
-        yield from read_list(scanner, lambda: _read_object(scanner, calls, marked))
+        yield from _maybe_fenced(scanner, read_list(scanner, lambda: _read_object(scanner, calls, marked)))
 
     def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
         call = rules.rule(_from_name(_after_names(rules, functions, "arguments")))
@@ -116,12 +116,11 @@ class MistralArgs(CallFormat):
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
         yield from scanner.expect(self.opener)
         yield from scanner.spaces()
-        calls.name((yield from scanner.word(NAME)))
+        function = calls.name((yield from scanner.word(NAME)))
         if (yield from scanner.follows("[CALL_ID]")):
             yield from scanner.word(NAME)
         yield from scanner.follows("[ARGS]")
-        yield from read_arguments(scanner, calls)
-        calls.finish()
+        yield from read_after_name(scanner, calls, function, self.opener)
 
     def grammar(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> BlockGrammar:
         between = rules.rule('("[CALL_ID]" /[a-zA-Z0-9]{9}/)? "[ARGS]"')
@@ -131,11 +130,27 @@ class MistralArgs(CallFormat):
 
 def read_objects(scanner: Scanner, calls: Calls, *, marked: bool) -> Reading[None]:
     """One call or several, perhaps in Markdown's fence. With `marked`, an opener has said that they are calls."""
+
+    def objects() -> Reading[None]:
+        yield from _read_object(scanner, calls, marked)
+        while (yield from scanner.follows(";")) or (yield from scanner.comes("{")):
+            yield from _read_object(scanner, calls, marked)
+
+    return _maybe_fenced(scanner, objects())
+
+
+def read_after_name(scanner: Scanner, calls: Calls, function: Function, *ends: str) -> Reading[None]:
+    """The rest of a call that is only its arguments. If none is required, one of `ends` or the answer's may come."""
+    over = (yield from scanner.comes(*ends)) or ((yield from scanner.ahead(scanner.ends())) and not scanner.cut)
+    if function.parameters.get("required") or not over:
+        yield from _maybe_fenced(scanner, _read_arguments(scanner, calls))
+    yield from _finish(scanner, calls)
+
+
+def _maybe_fenced(scanner: Scanner, reader: Reading[None]) -> Reading[None]:
     if fenced := (yield from scanner.follows(_FENCE)):
         yield from scanner.accept("json")
-    yield from _read_object(scanner, calls, marked)
-    while (yield from scanner.follows(";")) or (yield from scanner.comes("{")):
-        yield from _read_object(scanner, calls, marked)
+    yield from reader
     if fenced:
         yield from skip_closer(scanner, _FENCE)
 
@@ -152,7 +167,7 @@ def _read_object(scanner: Scanner, calls: Calls, marked: bool) -> Reading[None]:
         yield from scanner.expect(":")
         if key in ("arguments", "parameters"):
             has_arguments = True
-            yield from read_arguments(scanner, calls)
+            yield from _read_arguments(scanner, calls)
         else:
             value = parse_literal((yield from read_literal(scanner)))
             if key == "name":
@@ -162,14 +177,18 @@ def _read_object(scanner: Scanner, calls: Calls, marked: bool) -> Reading[None]:
     if not marked and takes_arguments and not has_arguments:  # a JSON answer that happens to hold a tool's name
         raise Malformed
     closed = yield from scanner.follows("}")
-    if not closed and not (has_arguments and (yield from scanner.comes(Hermes.closer))):
+    if not closed and not (has_arguments and (yield from scanner.comes("]", "</"))):  # the list or the block ends
         raise Malformed
+    yield from _finish(scanner, calls)
+
+
+def _finish(scanner: Scanner, calls: Calls) -> Reading[None]:
     calls.finish()
     while (yield from scanner.follows("}")):  # models miscount them
         calls.begin()
 
 
-def read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
+def _read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
     if (yield from scanner.follows("null")):
         return
     if (yield from scanner.comes("{")):

@@ -9,7 +9,7 @@ from canter.text.scanner import Reading, Scanner
 from canter.text.template.messages import Message
 from canter.text.tools.calls import BlockGrammar, Calls, WrittenIntoContent, skip_closer
 from canter.text.tools.function import Function
-from canter.text.tools.json_objects import MistralList
+from canter.text.tools.json_objects import Hermes, MistralList
 
 
 def _without_word(word: str) -> str:
@@ -56,7 +56,14 @@ class GraniteList(WrittenIntoContent, MistralList):
 
     opener = "<|tool_call|>"
     heads = (f'{opener}[{{"name": "',)
+    initials = (*MistralList.initials, Hermes.opener)  # Granite 3.1 writes that tag in place of its token
     markers = (opener,)
+
+    def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
+        borrowed = yield from scanner.follows(Hermes.opener)
+        yield from super().read(scanner, calls)
+        if borrowed:
+            yield from skip_closer(scanner, Hermes.closer)
 
     def write(self, calls: Sequence[Message]) -> str:
         listed = [{key: call[key] for key in ("name", "arguments")} for call in calls]
