@@ -69,7 +69,7 @@ def test_every_required_call_parses_and_fits_its_schema(format, written, paralle
     grammar, shape = compiled(tools=ToolUse(format, functions, required=True, parallel=parallel))
     rng, seen = random.Random(4), set()
     for _ in range(25):
-        text, _, deltas = walker().wander(grammar, shape, rng, ["\n</parameter>", "</arg_value>", ".", "_"])
+        text, _, deltas = walker().wander(grammar, shape, rng, ["\n</parameter>", "</arg_value>", '<|"|>', ".", "_"])
         calls = joined_calls(deltas)
         assert text == "" and (len(calls) >= 1 if parallel else len(calls) == 1)
         for name, arguments in calls:
