@@ -19,7 +19,8 @@ from canter.runtime import Plan
 from tests.decoding.test_lookahead import outputs, play, varied_jobs
 from tests.engine.driving import draft_eagerly, engine_of, graph_of, job, random_tokens, run
 from tests.marks import slow_but
-from tests.tiny import CONTEXT, HERE, MODELS, toy
+from tests.models.guessing import changed_folder
+from tests.tiny import CONTEXT, HERE, MODELS, TOKENS, toy
 
 HEADS = HERE.with_name("tiny-heads")
 
@@ -129,15 +130,13 @@ def test_a_head_sits_out_the_step_of_an_answer_that_resumes_with_all_but_its_las
         assert run(engine, interrupted)[0].output == expected.output
 
 
-def test_a_head_waits_a_step_for_an_answer_that_resumes_with_all_but_its_last_token_cached(eager):
-    def preempt():
-        engine._scheduler.set_aside(interrupted.sequence)
-
-    (graph, draft), prompt = with_head(HEADS / "glm-flash"), random_tokens(np.random.default_rng(0), 32)
-    interrupted = job(prompt, each=lambda heard: len(heard.tokens) != 1 or engine.host.post(preempt))
-    with engine_of(graph, lookahead=draft) as engine:
-        run(engine, job([1], 8))  # no head runs before a step has been timed
-        assert run(engine, interrupted)[0].output == run(engine, job(prompt))[0].output
+def test_a_head_that_was_saved_with_a_sliding_window_reads_past_it(eager, tmp_path):
+    folder = changed_folder(tmp_path, "specforge", layer_types=["sliding_attention"], sliding_window=16)
+    results = []
+    for draft in "none", folder:
+        with canter.load(HEADS / "qwen3.gguf", draft=draft) as llm:
+            results.append(llm.generate(TOKENS[:60], max_tokens=40, seed=1, ignore_eos=True).tokens)
+    assert results[0] == results[1]
 
 
 def test_a_large_output_matrix_is_cut_for_text_of_common_tokens(eager, monkeypatch):

@@ -43,8 +43,6 @@ class DraftHead(Network):
             assert sequence.lease
             if sequence not in self._unread:  # it has resumed from the cache, which keeps no features
                 continue
-            if sequence not in self._unread:  # it has just resumed from the prefix cache, which keeps no features
-                continue
             if not path:
                 asked.append(self._catch_up(sequence, wanted=1))
             elif self._cache.reserve_pages(sequence.lease, sequence.lease.length + len(path)):

@@ -88,6 +88,8 @@ def read_head(checkpoint: Checkpoint, target: Model) -> Head:
         weights = checkpoint.weights(lambda name: name not in ("d2t", *ROPE_TENSORS))
         weights = changed(weights, INTERLEAVED, partial(deinterleaved, head_size=config.head_size))
     _check_fit(config, target.config)
+    # A head reads a position some steps after its model, when a window would already have let go of the older keys.
+    config = replace(config, layers=(replace(config.layers[0], window=None),))
     fusion = {name: weights.pop(name) for name in list(weights) if name.startswith(FUSION)}
     weights |= shared_matrices(weights, target.weights)
     tokens = _guessed_tokens(checkpoint, target.config.vocabulary)
