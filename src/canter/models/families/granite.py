@@ -32,7 +32,6 @@ NAMES = hub_names("layers.{}.mamba") | {
 class GraniteConfig(Config):
     embedding_scale: float
     residual_scale: float  # of all that a layer adds
-    logit_divisor: float
     mamba: Mamba | None  # if any layer is recurrent
 
 
@@ -45,8 +44,7 @@ def forward(weights: Scope, config: GraniteConfig) -> Outputs:
         else:
             x += self_attention(normed, block, layer, config) * config.residual_scale
         x += feed_forward(rms_norm(x, block, "ffn_norm", config), block, layer, config) * config.residual_scale
-    outputs = language_head(rms_norm(x, weights, "output_norm", config), weights, config)
-    return {**outputs, "logits": outputs["logits"] * (1 / config.logit_divisor)}
+    return language_head(rms_norm(x, weights, "output_norm", config), weights, config)
 
 
 def hub_config(checkpoint: HubCheckpoint) -> GraniteConfig:
@@ -58,11 +56,11 @@ def hub_config(checkpoint: HubCheckpoint) -> GraniteConfig:
         layers = with_experts(layers, replace(experts, normalized=True, shared_width=shared_width))
     elif hybrid:  # with no experts, the shared one is the MLP
         keys = keys.updated({"intermediate_size": shared_width})
+    config = replace(hub.read_config(keys, layers), attention_scale=keys.real("attention_multiplier", 1.0))
     return GraniteConfig(
-        **vars(replace(hub.read_config(keys, layers), attention_scale=keys.real("attention_multiplier", 1.0))),
+        **vars(replace(config, logit_scale=1 / keys.real("logits_scaling", 1.0))),
         embedding_scale=keys.real("embedding_multiplier", 1.0),
         residual_scale=keys.real("residual_multiplier", 1.0),
-        logit_divisor=keys.real("logits_scaling", 1.0),
         mamba=_hub_mamba(keys) if any(layer.recurrent for layer in layers) else None,
     )
 
@@ -85,11 +83,11 @@ def gguf_config(checkpoint: GgufCheckpoint) -> GraniteConfig:
         shared_width = keys.integer("expert_shared_feed_forward_length", 0, least=0)
         layers = with_experts(layers, replace(gguf.read_experts(checkpoint, keys), shared_width=shared_width))
     scales = {key: keys.real(key, 0, least=0) or 1.0 for key in ("embedding_scale", "residual_scale", "logit_scale")}
+    config = gguf.read_config(checkpoint, keys.updated(dict.fromkeys(scales)), layers)
     return GraniteConfig(
-        **vars(gguf.read_config(checkpoint, keys.updated(dict.fromkeys(scales)), layers)),
+        **vars(replace(config, logit_scale=1 / scales["logit_scale"])),  # Granite's key is a divisor
         embedding_scale=scales["embedding_scale"],
         residual_scale=scales["residual_scale"],
-        logit_divisor=scales["logit_scale"],
         mamba=gguf_mamba(keys) if any(layer.recurrent for layer in layers) else None,
     )
 
