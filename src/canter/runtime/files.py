@@ -56,8 +56,8 @@ class OpenFiles:
 
     def check(self) -> None:
         for path, (file, version) in self._files.items():
-            if _version(file) != version:
-                raise ModelError(f"{path} was written to while the model was using it: load the model again")
+            if _version(file) != version:  # only a checksum of it all, taken at load, could tell a touch from a write
+                raise ModelError(f"{path} was written to or touched while the model was using it: load the model again")
 
 
 @contextmanager
