@@ -11,7 +11,7 @@ from canter.graph import reference
 from canter.models import open_model, trace
 from tests.checkpoint.editing import edited_gguf
 from tests.text.vocabularies import byte_level, sentence_piece
-from tests.tiny import log_softmax
+from tests.tiny import MODELS, log_softmax
 
 MODEL = Path(__file__).parents[1] / "tiny" / "llama"
 TEXT = "The café ab opens at nine,\nand ab shuts at five. " * 9
@@ -59,6 +59,17 @@ def test_bench_reports_each_test_that_is_asked_for(canter_command, monkeypatch):
     table = canter_command("bench", MODEL, "-p", 16, *flags).out
     assert all(words in table for words in ("16 tokens in 2 streams", "4 tokens after 40", "40.0 GB/s"))
     assert "the context has 512" in canter_command("bench", MODEL, "--depth", 600).err
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+def test_bench_counts_only_the_experts_that_a_token_chooses(canter_command, monkeypatch, name):
+    monkeypatch.setattr("canter.runtime.read_bandwidth", lambda threads: 4e10)
+    facts = json.loads(canter_command("bench", MODELS[name], "-p", 0, "-n", 2, "--repeats", 1, "--json").out)
+    model = open_model(MODELS[name])
+    experts = model.config.layers[0].experts
+    all_bytes = sum(weight.nbytes for key, weight in model.weights.items() if "_exps" in key)
+    unchosen = all_bytes * (experts.count - experts.chosen) // experts.count if experts else 0
+    assert facts["step_weight_bytes"] == facts["weight_bytes"] - unchosen
 
 
 def test_inspect_says_what_a_model_is_and_whether_it_fits(canter_command, monkeypatch):

@@ -64,6 +64,7 @@ def bench(
             "prefill_samples": prefill,
             "decode_samples": decode,
             "weight_bytes": llm.info.weight_bytes,
+            "step_weight_bytes": llm.engine.step_weight_bytes(),
             "resident_bytes": psutil.Process().memory_info().rss,
         }
         if split := llm.split:
@@ -113,7 +114,7 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
         rows["Prefill"] = f"{rate:,.1f} tokens/s ({facts['prompt_tokens']:,} tokens{in_streams})"
     if rate := facts["decode_tokens_per_second"]:
         rows["Decode"] = f"{rate:,.1f} tokens/s ({facts['max_tokens']:,} tokens after {facts['depth']:,}{in_streams})"
-        streamed = weights * rate / streams
+        streamed = facts["step_weight_bytes"] * rate / streams
         rows["Weights x steps"] = f"{size(streamed)}/s, {streamed / bandwidth:.0%} of the bandwidth"
     rows["Bandwidth"] = f"{size(bandwidth)}/s, measured"
     rows["Memory"] = f"{size(facts['resident_bytes'])} resident, {size(weights)} of it weights"

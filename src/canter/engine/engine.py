@@ -17,6 +17,7 @@ from canter.engine.stepper import Stepper
 from canter.errors import CanterError
 from canter.lookahead.drafter import Drafter
 from canter.runtime import Runner
+from canter.runtime.costs import Size, cost_of
 from canter.runtime.recorder import Recorder
 
 
@@ -74,6 +75,11 @@ class Engine(HostedModel):
             yield recorder
         finally:
             runner.recorder = None
+
+    def step_weight_bytes(self) -> int:
+        """What a step of one token reads of the matrices in memory. Of a mixture's experts, that is the chosen ones."""
+        one_token = Size(spans=(), rows=1, wanted=1)
+        return int(sum(cost_of(launch, one_token)[0] for launch in self._stepper.runner.launches))
 
     def load(self) -> Load:
         cache, held = self._cache, self._cache.held_bytes
