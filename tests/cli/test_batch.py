@@ -115,7 +115,8 @@ def test_an_output_that_belongs_to_something_else_is_left_alone(job):
 
 
 def test_a_request_picks_an_adapter(job, llm):
-    lines = [line(name, messages=conversation("Hi"), adapter=name) for name in BOTH]
+    fields = {"every": "model", "patterns": "adapter"}
+    lines = [line(name, messages=conversation("Hi"), **{field: name}) for name, field in fields.items()]
     job(lines, *(f"--adapter={name}={path}" for name, path in BOTH.items()))
     expected = {name: llm.chat(conversation("Hi"), adapter=name, **GREEDY).text for name in BOTH}
     assert {each["custom_id"]: text_of(each) for each in results_in(job.output)} == expected

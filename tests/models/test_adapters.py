@@ -14,7 +14,7 @@ from canter.errors import ModelError, RequestError, UnsupportedError
 from canter.graph.adapters import LowRank
 from canter.graph.reference import evaluate
 from canter.models import open_model, trace
-from canter.models.adapters import REORDERED, with_adapters
+from canter.models.adapters import BY_VALUE_HEAD, INTERLEAVED, TILED, with_adapters
 from canter.runtime import Plan
 from canter.runtime.rewrite import add_adapters
 from tests.tiny import CONTEXT, GGUFS, HERE, MODELS, TOKENS, expected_logits, mean_kl
@@ -64,14 +64,13 @@ def llm():
     [
         *(
             (files[name], f"{name}{file}")
-            for name in ("llama", "phi3")
+            for name in ("llama", "phi3", "qwen35")
             for files in (MODELS, GGUFS)
             for file in ("", "/adapter.gguf")
         ),
         (GGUFS["llama"], "llama-patterns"),
         (MODELS["gpt2"], "gpt2"),
         (GGUFS["gpt2"], "gpt2"),
-        (MODELS["qwen35"], "qwen35"),
     ],
 )
 def test_either_kind_of_adapter_means_what_peft_does_on_either_kind_of_model(model, adapter):
@@ -209,8 +208,14 @@ def test_the_wrong_kind_of_file_is_refused():
         open_adapter(MODELS["llama"])
     with pytest.raises(ModelError, match="for the architecture phi3, not llama"):
         adapted(MODELS["llama"], ADAPTERS / "phi3" / "adapter.gguf")
+
+
+def test_heads_of_an_unknown_order_are_refused(tmp_path):
+    queries = next(each for name, each in open_model(MODELS["nemotron-h"]).weights.items() if "attn_q." in name)
+    write_adapter(tmp_path, pair(queries.name.removesuffix(".weight"), *queries.shape))
+    assert adapted(MODELS["nemotron-h"], tmp_path)
     with pytest.raises(UnsupportedError, match="another order; convert it"):
-        adapted(GGUFS["qwen35"], ADAPTERS / "qwen35")
+        adapted(GGUFS["nemotron-h"], tmp_path)
 
 
 @pytest.mark.parametrize("name", GGUFS)
@@ -223,4 +228,5 @@ def test_both_kinds_of_file_give_the_same_matrices_but_for_those_listed(name):
         if len(weight.shape) == 2 and key in file.weights and "conv1d" not in key
         if not np.allclose(weight.values(), file.weights[key].values(), rtol=0.01, atol=1e-4)
     }
-    assert different <= set(REORDERED.get(file.family.architecture, ()))
+    architecture = file.family.architecture
+    assert different <= set(BY_VALUE_HEAD if architecture in TILED else INTERLEAVED.get(architecture, ()))

@@ -35,7 +35,7 @@ ADAPTERS = {
     "llama-patterns": ("llama", PATTERNS, False),
     "phi3": ("phi3", EVERY, True),
     "gpt2": ("gpt2", EVERY, False),
-    "qwen35": ("qwen35", EVERY | {"exclude_modules": r".*visual.*"}, False),
+    "qwen35": ("qwen35", EVERY | {"exclude_modules": r".*visual.*"}, True),
 }
 
 
@@ -54,12 +54,12 @@ def make_adapter(folder, name, settings, llama_cpp=None):
         model.save_pretrained(saved, save_embedding_layers=False)
         shutil.copy(saved / "adapter_model.safetensors", folder)
         config = json.loads((saved / "adapter_config.json").read_text()) | {"base_model_name_or_path": name}
-        # PEFT sorts the keys as it saves them, and goes by that order once it has loaded them.
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n")
         if llama_cpp:
             shutil.copy(HERE / name / "config.transformers5.json", saved / "config.json")
             converter = [sys.executable, f"{llama_cpp}/convert_lora_to_gguf.py", "--base", saved, "--outtype", "f16"]
             subprocess.run([*converter, "--outfile", folder / "adapter.gguf", saved], check=True, capture_output=True)
+    # PEFT sorts the patterns as it saves them, and goes by that order once it has loaded them.
     loaded = peft.PeftModel.from_pretrained(model.unload(), folder)
     logits = loaded(input_ids=torch.tensor([TOKENS[:LENGTH]]), use_cache=False).logits[0]
     np.save(folder / "logits.npy", logits.half().numpy())

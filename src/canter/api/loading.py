@@ -52,6 +52,8 @@ def load(model: str | PathLike[str], *, progress: bool = False, **given: Unpack[
             raise RequestError(f"{opened.name} has an adapter of its own, and cannot take others", "adapters")
         options["adapters"] = own
     if not opened.generates:
+        if options["adapters"]:
+            raise RequestError(f"adapters are for models that generate text, which {opened.name} does not", "adapters")
         from canter.api.encoder import load_encoder
 
         return load_encoder(opened, options)

@@ -4,15 +4,18 @@ A matrix carries its adapters' terms with it, so families and sharding need not 
 from 1, and a row with the number 0 has none.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.graph.tensor import Op
+from canter.graph.tensor import Op, Tensor
 from canter.quant import Weight
+
+RANK_GROUP = 4  # rows of A that a kernel multiplies together
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,10 @@ class LowRank:
         down_shift, up_shift = (15 - int(np.frexp(np.abs(each).max())[1]) for each in (down, up))
         halves = np.ldexp(down, down_shift).astype(np.float16), np.ldexp(up, up_shift).astype(np.float16)
         return LowRank(*halves, factor * 2.0 ** -(down_shift + up_shift))
+
+    @property
+    def padded_rank(self) -> int:
+        return -(-len(self.down) // RANK_GROUP) * RANK_GROUP
 
     @property
     def nbytes(self) -> int:
@@ -53,14 +60,30 @@ def terms_of(weight: Weight) -> Terms:
 
 
 @dataclass(frozen=True)
-class Adapt(Op):
-    """What each row's adapter adds to these weights' outputs, side by side.
+class AdaptDown(Op):
+    """For each weight, a run of `rank` columns: the input times A and the factor of the row's adapter, then zeros."""
+
+    weights: tuple[Weight, ...]
+    rank: int
+
+
+@dataclass(frozen=True)
+class AdaptUp(Op):
+    """Each of those runs times its B: what the row's adapter adds to these weights' outputs, side by side.
 
     Where it adds nothing, that is −0.0: the one number whose addition changes no bit of any other.
     """
 
     weights: tuple[Weight, ...]
 
-    @property
-    def terms(self) -> list[LowRank]:
-        return [term for weight in self.weights for term in terms_of(weight).values()]
+
+def additions(x: Tensor, products: Sequence[tuple[Weight, ...]]) -> list[Tensor]:
+    """What adapters add to each of some products of `x`. A product is some weights, one below another."""
+    weights = tuple(chain(*products))
+    rank = max(term.padded_rank for weight in weights for term in terms_of(weight).values())
+    narrow = Tensor(AdaptDown(weights, rank), (x,), len(weights) * rank)
+    bounds = pairwise(accumulate((len(product) * rank for product in products), initial=0))
+    return [
+        Tensor(AdaptUp(product), (narrow.columns(start, stop),), sum(weight.rows for weight in product))
+        for product, (start, stop) in zip(products, bounds, strict=True)
+    ]

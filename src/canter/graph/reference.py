@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from canter.graph.adapters import Adapt, terms_of
+from canter.graph.adapters import AdaptDown, AdaptUp, terms_of
 from canter.graph.graph import Graph
 from canter.graph.ngrams import EmbedNgrams, Hashing
 from canter.graph.ops import (
@@ -104,8 +104,10 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
             return _experts(op, *inputs)
         case Linear() as op:
             return _linear(op, *inputs)
-        case Adapt() as op:
-            return _adapt(op, named["adapters"], *inputs)
+        case AdaptDown() as op:
+            return _adapt_down(op, named["adapters"], *inputs)
+        case AdaptUp() as op:
+            return _adapt_up(op, named["adapters"], *inputs)
         case Normalize() as op:
             return _normalize(op, *inputs)
         case ChooseBlocks() as op:
@@ -139,11 +141,19 @@ def _meaning(tensor: Tensor, tokens: list[int], *inputs: Array, named: dict[str,
     raise NotImplementedError(tensor.op)
 
 
-def _adapt(op: Adapt, adapters: Array, x: Array) -> Array:
-    parts = [np.full((len(x), weight.rows), -0.0, np.float32) for weight in op.weights]
+def _adapt_down(op: AdaptDown, adapters: Array, x: Array) -> Array:
+    parts = [np.zeros((len(x), op.rank), np.float32) for _ in op.weights]
     for part, weight in zip(parts, op.weights, strict=True):
         for number, term in terms_of(weight).items():
-            part[adapters == number] = x[adapters == number] @ term.down.T * term.factor @ term.up.T
+            part[adapters == number, : len(term.down)] = x[adapters == number] @ term.down.T * term.factor
+    return np.hstack(parts)
+
+
+def _adapt_up(op: AdaptUp, adapters: Array, x: Array) -> Array:
+    parts = [np.full((len(x), weight.rows), -0.0, np.float32) for weight in op.weights]
+    for part, run, weight in zip(parts, np.hsplit(x, len(parts)), op.weights, strict=True):
+        for number, term in terms_of(weight).items():
+            part[adapters == number] = run[adapters == number, : len(term.down)] @ term.up.T
     return np.hstack(parts)
 
 

@@ -9,6 +9,7 @@ from canter.compiler.language import *
 from canter.graph.tensor import Function
 from canter.kernels import math
 from canter.kernels.activations import Activations
+from canter.kernels.low_rank import Term, tile_of, up_product
 
 FUNCTIONS: dict[Function, Callable[..., Value]] = {
     "add": Value.__add__,
@@ -50,12 +51,23 @@ class ReadChosen:
 
 
 @dataclass(frozen=True)
+class Adapted:
+    """What a row's adapter adds to the outputs of some weights. See `AdaptUp`."""
+
+    inputs: Read
+    adapters: int  # the buffer of each row's number
+    terms: int  # and that of the table of Bs
+    widths: tuple[int, ...]  # of the weights' outputs
+    rank: int
+
+
+@dataclass(frozen=True)
 class Apply:
     function: Function
     operands: tuple["Expression", ...]
 
 
-Expression: TypeAlias = Produced | Read | ReadChosen | Apply | float
+Expression: TypeAlias = Produced | Read | ReadChosen | Adapted | Apply | float
 Producer: TypeAlias = Callable[[int, Value, int], Value]  # (result, column within the span, lanes)
 
 
@@ -111,6 +123,11 @@ class Epilogue:
                     choice = column // width
                     expert = (buffers[routes.buffer] + row * routes.stride).cast(f32)[choice].to(i64)
                     return buffers[buffer].cast(f32).load((expert - choice) * width + column + offset, lanes)
+                case Adapted(inputs, adapters, terms, widths, rank):
+                    own = Table(buffers[terms], Term), buffers[adapters].cast(i32)[row].to(i64)
+                    x, run = (buffers[inputs.buffer] + row * inputs.stride).cast(f32), gcd(lanes, tile_of(widths))
+                    starts = (column + offset + start for start in range(0, lanes, run))
+                    return concatenate([up_product(*own, x, rank, widths, start, run) for start in starts])
                 case Apply(function, operands):
                     return FUNCTIONS[function](*(evaluate(operand, offset) for operand in operands))
             return full(expression, f32, lanes)

@@ -8,14 +8,17 @@ name of the tensor that it came from, which leads to its A.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.checkpoint.adapters import AdapterFile
 from canter.errors import ModelError, UnsupportedError
 from canter.graph.adapters import AdaptedWeight, LowRank
 from canter.graph.ops import Linear
+from canter.models.families.qwen35 import Qwen35Config
 from canter.models.family import find_family
 from canter.models.heads.head import FLOAT_ERROR
 from canter.models.model import Model, trace
@@ -24,13 +27,13 @@ from canter.models.scope import Scope
 from canter.quant import Weight
 from canter.quant.decode import decode
 
-# llama.cpp's converter reorders the heads of these, and the readers have no need to undo that. So here an adapter fits
-# only a model from its own kind of file. A test holds that there are no others.
-_VALUE_HEADS = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")
-REORDERED = {
-    **dict.fromkeys(("qwen35", "qwen35moe", "qwen4exp"), _VALUE_HEADS),
-    "nemotron_h": ("attn_q", "attn_k"),
-}
+# llama.cpp's converter reorders the heads of some matrices, and their families' readers have no need to undo that. A
+# test holds that there are no others.
+TILED = ("qwen35", "qwen35moe", "qwen4exp")  # the architectures whose delta nets' value heads it tiles
+BY_VALUE_HEAD = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")
+INTERLEAVED = {"nemotron_h": ("attn_q", "attn_k")}  # no file says whether it has this order, so none is assumed
+
+Array: TypeAlias = NDArray[np.float32]
 
 
 def with_adapters(model: Model, adapters: Sequence[AdapterFile]) -> Model:
@@ -64,10 +67,9 @@ def _terms(adapter: AdapterFile, model: Model, plain: set[Weight]) -> Iterator[t
         if (*up.shape[:-1], down.columns) != matrix.shape:
             sizes = f"{stored} is {(up.rows, down.columns)} there, and {matrix.shape} in the model"
             raise ModelError(f"{adapter.path} is not an adapter of {model.name}: {sizes}")
-        _check_order(adapter, name, stored, model)
         if adapter.output_matrix and stored == "lm_head.weight" and not _is_same(adapter.output_matrix, matrix):
             raise UnsupportedError(f"{adapter.path} replaces lm_head as a whole; merge it into its base model first")
-        halves = down.values(), up.values()
+        halves = _in_order(down.values(), up.values(), adapter, name, model)
         if not all(np.isfinite(half).all() for half in halves):
             raise ModelError(f"{adapter.path} is damaged: it has numbers for {stored} that are not finite")
         # The model will multiply the matrix's whole result by any factor that its file has taken out.
@@ -84,14 +86,27 @@ def _no_place(adapter: AdapterFile, stored: str, model: Model) -> UnsupportedErr
     )
 
 
-def _check_order(adapter: AdapterFile, name: str, stored: str, model: Model) -> None:
-    same_kind = isinstance(model.checkpoint, GgufCheckpoint) == (adapter.architecture is not None)
-    if same_kind or name.split(".")[-2] not in REORDERED.get(model.family.architecture, ()):
-        return
-    advice = (
-        "use a GGUF of the model" if adapter.architecture else "convert it with llama.cpp's convert_lora_to_gguf.py"
-    )
-    raise UnsupportedError(f"{adapter.path} adapts {stored}, whose heads a GGUF has in another order; {advice}")
+def _in_order(down: Array, up: Array, adapter: AdapterFile, name: str, model: Model) -> tuple[Array, Array]:
+    """With their heads in the order that the model's file has."""
+    (prefix, _, part), architecture = name.removesuffix(".weight").rpartition("."), model.family.architecture
+    from_gguf = adapter.architecture is not None
+    if part in INTERLEAVED.get(architecture, ()) and from_gguf != isinstance(model.checkpoint, GgufCheckpoint):
+        advice = "use a GGUF of the model" if from_gguf else "convert it with llama.cpp's convert_lora_to_gguf.py"
+        raise UnsupportedError(f"{adapter.path} adapts {name}, whose heads a GGUF has in another order; {advice}")
+    if not (
+        isinstance(model.config, Qwen35Config) and part in BY_VALUE_HEAD and f"{prefix}.ssm_out.weight" in model.weights
+    ):
+        return down, up
+    net = model.config.delta_net
+    if net.tiled == (from_gguf and architecture in TILED):
+        return down, up
+    sharing = net.value_heads // net.key_heads
+    grid = (net.key_heads, sharing) if net.tiled else (sharing, net.key_heads)
+    count = net.value_heads if part in ("ssm_alpha", "ssm_beta") else net.value_width
+    order = np.arange(count).reshape(*grid, -1).swapaxes(0, 1).ravel()
+    if part == "ssm_out":
+        return down[:, order], up
+    return down, np.concatenate([up[:-count], up[-count:][order]])  # values come after any queries and keys
 
 
 def _is_same(saved: Weight, own: Weight) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from canter.compiler.memory import record_format
 from canter.devices.device import Device
-from canter.graph.adapters import Adapt, terms_of
+from canter.graph.adapters import AdaptDown, terms_of
 from canter.graph.batch import MAX_ROWS, PAGE, Pages, Row, Segment, Slot, rows_of
 from canter.graph.graph import Graph
 from canter.graph.ops import Attention, Recurrent
@@ -53,10 +53,14 @@ class Batch:
         self.count, self.wanted_count, self.rows = start, start + 8, start + _COUNTS.size
         self.wanted, self.updates, self.tables = start + wanted_at, start + updates_at, start + tables_at
         self._wanted: list[int] = []
-        adapted = (weight for op in ops if isinstance(op, Adapt) for weight in op.weights)
+        adapted = (weight for op in ops if isinstance(op, AdaptDown) for weight in op.weights)
         self.adapter_count = max((number for weight in adapted for number in terms_of(weight)), default=0)
-        if self.adapter_count:  # the adapter's number for each row, and for each wanted one
-            self.adapters, self.wanted_adapters = device.allocate(4 * max_rows), device.allocate(4 * max_rows)
+        if self.adapter_count:
+            self._adapters, self._wanted_adapters = device.allocate(4 * max_rows), device.allocate(4 * max_rows)
+
+    def adapters(self, narrow: bool) -> int:
+        """Where the number of each row's adapter is, or of each wanted row's."""
+        return self._wanted_adapters if narrow else self._adapters
 
     def write(self, segments: Sequence[Segment]) -> None:
         if not 0 < len(segments) <= self.max_rows:
@@ -94,9 +98,9 @@ class Batch:
         for segment in segments:
             number = segment.adapter if 0 < segment.adapter <= self.adapter_count else 0
             numbers.extend([number] * (len(segment.trunk) + len(segment.tree.tokens)))
-        self._device.write(self.adapters, numbers.tobytes())
+        self._device.write(self._adapters, numbers.tobytes())
         if wanted:
-            self._device.write(self.wanted_adapters, array("i", [numbers[row] for row in wanted]).tobytes())
+            self._device.write(self._wanted_adapters, array("i", [numbers[row] for row in wanted]).tobytes())
 
     def _write_tables(self, segments: Sequence[Segment]) -> None:
         """New tables go after the others. Once most of those are out of use, the step's are written afresh."""

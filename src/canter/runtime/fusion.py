@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from canter.graph.adapters import AdaptUp
 from canter.graph.graph import Graph
 from canter.graph.ops import Linear
 from canter.graph.tensor import Columns, Constant, Elementwise, Input, Tensor, Vector, Wanted
@@ -19,7 +20,7 @@ from canter.quant import Format, Weight
 from canter.runtime.rewrite import narrowed, rowless
 
 Encoding = Activations | None  # how a tensor is stored; `None` is float32
-_LIGHT = Elementwise | Constant | Vector | Input | Columns | Wanted  # an epilogue computes or reads these
+_LIGHT = Elementwise | Constant | Vector | Input | Columns | Wanted | AdaptUp  # an epilogue computes or reads these
 
 
 @dataclass(frozen=True)

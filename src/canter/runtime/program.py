@@ -8,7 +8,7 @@ import numpy as np
 from canter.compiler.kernel import Kernel
 from canter.devices.device import Launch
 from canter.errors import ModelError
-from canter.graph.adapters import Adapt
+from canter.graph.adapters import AdaptDown, AdaptUp
 from canter.graph.batch import MAX_ROWS
 from canter.graph.graph import Graph
 from canter.graph.ngrams import EmbedNgrams
@@ -27,14 +27,14 @@ from canter.graph.ops import (
 from canter.graph.sparse import ChooseBlocks, SparseAttention
 from canter.graph.streams import MatchStreams, Spread
 from canter.graph.tensor import Constant, Elementwise, Input, Tensor, Vector, Wanted
-from canter.kernels import experts, matrices, ngrams, recurrent, rowwise, streams, tables
+from canter.kernels import adapters, experts, matrices, ngrams, recurrent, rowwise, streams, tables
 from canter.kernels.activations import Activations
 from canter.kernels.by_device import kernels_for
 from canter.kernels.cpu import streaming
-from canter.kernels.epilogue import Apply, Epilogue, Expression, Produced, Read, ReadChosen, Write
+from canter.kernels.epilogue import Adapted, Apply, Epilogue, Expression, Produced, Read, ReadChosen, Write
 from canter.kernels.panels import STRIP
 from canter.quant import Weight
-from canter.runtime.adapters import AdapterLayers
+from canter.runtime.adapters import place_down, place_up
 from canter.runtime.batch import Batch
 from canter.runtime.buffers import Buffers, Place
 from canter.runtime.fusion import Stage
@@ -56,7 +56,6 @@ class Program:
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
         self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
         self._attention = SparseLayers(state, self.batch, store)
-        self._adapters = AdapterLayers(self.batch, store)
         self._groups: dict[Tensor, list[int]] = {}
         launches = [replace(launch, narrow=stage.narrow) for stage in plan.stages for launch in self._launches(stage)]
         self.launches = [*state.launches, *self._attention.preparations, *launches]
@@ -71,8 +70,10 @@ class Program:
         match op := head.op:
             case Linear():
                 yield from self._matmul(stage, op, count, epilogue, buffers)
-            case Adapt():
-                yield from self._adapters.launches(op, self._floats(head), epilogue, buffers, stage.narrow)
+            case AdaptDown():
+                kernel = adapters.adapt_down(columns=head.inputs[0].width, rank=op.rank, epilogue=epilogue)
+                terms = self.batch.adapters(stage.narrow), place_down(op, self.batch.adapter_count, self._store)
+                yield Launch(kernel, [count, *terms, *self._floats(head), *buffers])
             case Embed():
                 yield self._embed(op, count, epilogue, buffers)
             case Normalize():
@@ -196,6 +197,14 @@ class Program:
                 return addresses.read(Place(self._store.vector(weight.values()), 0))
             case Input(name):
                 return addresses.read(self.inputs[name].place)
+            case AdaptUp(weights) as op:
+                return Adapted(
+                    inputs=addresses.read(self._buffers.place(tensor.inputs[0])),
+                    adapters=addresses.number(self.batch.adapters(stage.narrow)),
+                    terms=addresses.number(place_up(op, self.batch.adapter_count, self._store)),
+                    widths=tuple(weight.rows for weight in weights),
+                    rank=tensor.inputs[0].width // len(weights),
+                )
             case Wanted():
                 return addresses.read(self._buffers.place(tensor.inputs[0]), addresses.number(self.batch.wanted))
         return addresses.read(self._buffers.place(tensor))

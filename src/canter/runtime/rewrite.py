@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from canter.graph.adapters import Adapt, terms_of
+from canter.graph.adapters import additions, terms_of
 from canter.graph.graph import Graph
 from canter.graph.ops import Linear, Mix, Normalize, Pick, Route, SharedAttention, wanted
 from canter.graph.streams import MatchStreams, Spread
@@ -86,25 +86,19 @@ def merge_linears(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
 
 
 def add_adapters(graph: Graph) -> Graph:
-    """Add its adapters' terms to each matmul that has any. Those of one input, such as gate and up, share an op."""
-    sibling_sets: dict[Tensor, dict[Tensor, Linear]] = defaultdict(dict)
+    """Add its adapters' terms to each matmul that has any. Those of one input, such as gate and up, share a kernel."""
+    sibling_sets: dict[Tensor, dict[Tensor, tuple[Weight, ...]]] = defaultdict(dict)
     for tensor in graph.tensors:
         if isinstance(op := tensor.op, Linear) and any(map(terms_of, op.weights)):
-            sibling_sets[tensor.inputs[0]][tensor] = op
+            sibling_sets[tensor.inputs[0]][tensor] = op.weights
     siblings_of = {tensor: siblings for siblings in sibling_sets.values() for tensor in siblings}
-    additions: dict[Tensor, Tensor] = {}
+    added: dict[Tensor, Tensor] = {}
 
     def rebuild(tensor: Tensor, inputs: list[Tensor]) -> Tensor:
         rebuilt = replace(tensor, inputs=tuple(inputs))
-        if tensor not in siblings_of:
-            return rebuilt
-        if tensor not in additions:
-            siblings, start = siblings_of[tensor], 0
-            weights = tuple(weight for op in siblings.values() for weight in op.weights)
-            whole = Tensor(Adapt(weights), tuple(inputs), sum(member.width for member in siblings))
-            for member in siblings:
-                additions[member], start = whole.columns(start, start + member.width), start + member.width
-        return additions[tensor] + rebuilt  # the matmul's epilogue does the adding
+        if (siblings := siblings_of.get(tensor)) and tensor not in added:
+            added.update(zip(siblings, additions(inputs[0], list(siblings.values())), strict=True))
+        return added[tensor] + rebuilt if siblings else rebuilt
 
     return graph.rebuilt(rebuild) if siblings_of else graph
 
