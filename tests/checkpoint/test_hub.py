@@ -19,11 +19,12 @@ import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
 from canter.checkpoint import open_text
+from canter.checkpoint.adapters import open_adapter
 from canter.checkpoint.hub.names import matching_ggufs
 from canter.errors import ModelError, UnsupportedError
 from canter.models import open_model
 from tests.checkpoint.editing import edited_gguf
-from tests.tiny import GGUFS, MODELS
+from tests.tiny import GGUFS, HERE, MODELS
 
 COMMIT = "c0ffee" * 6 + "abcd"
 
@@ -289,6 +290,17 @@ def test_a_template_that_another_tool_left_behind_is_asked_for_once(hub, monkeyp
     hub.requests.clear()
     open_model("a/sharded")
     assert hub.requests == []
+
+
+def test_an_adapter_is_fetched_once_as_either_kind(hub):
+    hub.repositories["a/tuned"] = contents(HERE.with_name("tiny-adapters") / "llama")
+    for name in "a/tuned", "a/tuned:adapter":
+        assert len(open_adapter(name).pairs) == 14
+        hub.requests.clear()
+        assert open_adapter(name).pairs and hub.requests == []
+    assert hub.fetched == {"adapter_config.json", "adapter_model.safetensors", "adapter.gguf"}
+    with pytest.raises(ModelError, match="a/one"):
+        open_adapter("a/one")
 
 
 @pytest.mark.parametrize("has_base", [True, False])

@@ -11,7 +11,7 @@ import canter
 from canter.api.protocol import Completion, Request
 from canter.checkpoint.adapters import open_adapter
 from canter.errors import ModelError, RequestError, UnsupportedError
-from canter.graph.adapters import LowRank
+from canter.graph.adapters import LowRank, terms_of
 from canter.graph.reference import evaluate
 from canter.models import open_model, trace
 from canter.models.adapters import BY_VALUE_HEAD, INTERLEAVED, TILED, with_adapters
@@ -230,3 +230,11 @@ def test_both_kinds_of_file_give_the_same_matrices_but_for_those_listed(name):
     }
     architecture = file.family.architecture
     assert different <= set(BY_VALUE_HEAD if architecture in TILED else INTERLEAVED.get(architecture, ()))
+
+
+@pytest.mark.parametrize("name", [name for name in GGUFS if not name.startswith("nemotron")])
+def test_every_family_finds_a_peft_folders_matrix_in_its_gguf(tmp_path, name):
+    weights = open_model(MODELS[name]).weights
+    key = next(key for key in weights if key.endswith("attn_output.weight"))
+    write_adapter(tmp_path, pair(weights[key].name.removesuffix(".weight"), *weights[key].shape))
+    assert [each for each, weight in adapted(GGUFS[name], tmp_path).weights.items() if terms_of(weight)] == [key]

@@ -131,7 +131,8 @@ def _read_as_model(adapter: AdapterFile, model: Model) -> NamedWeights:
     if adapter.architecture is None:
         if family.architecture == "gpt2":  # its layers' matrices are stored as (inputs, outputs), but not their Bs
             ups = {name: up if name == "lm_head.weight" else transposed(up) for name, up in ups.items()}
-        keys = Metadata(own_keys if isinstance(model.checkpoint, HubCheckpoint) else {}, origin)
+        kind = {"model_type": family.hub.names[0]} if family.hub else {}
+        keys = Metadata(own_keys if isinstance(model.checkpoint, HubCheckpoint) else kind, origin)
         checkpoint, reader = _HubStandIn(origin, adapter.path, keys, ups), family.hub
     else:
         least = {f"{adapter.architecture}.block_count": len(model.config.layers)}
