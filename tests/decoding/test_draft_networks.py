@@ -60,6 +60,15 @@ def test_a_model_that_drafts_for_itself_is_nearly_always_right_whatever_the_samp
     assert min(greedy, sampled) > 3 and penalized > 2.5  # without the same noise, the second would be under 2
 
 
+@pytest.mark.slow
+def test_a_draft_with_longrope_takes_its_long_factors_past_its_short_length(eager):
+    graph = graph_of("phi3")
+    with engine_of(graph, lookahead=draft_of(graph)) as engine:
+        prompt = random_tokens(np.random.default_rng(0), engine.limits.short_length + 40)
+        for length in len(prompt) - 45, len(prompt):  # the first crosses it, and leaves prefixes of both kinds
+            assert run(engine, job(prompt[:length], 80))[0].usage.tokens_per_step > 3
+
+
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_a_draft_of_another_family_with_a_shorter_context_in_little_memory(eager, prefix_cache):
     draft = draft_of(graph_of("lfm2", 280), context=280)

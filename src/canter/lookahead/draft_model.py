@@ -18,6 +18,7 @@ class _Draft:
 
     lease: Lease
     tokens: "array[int]"  # the sequence's, but for those that the draft model has no embedding of
+    long: bool  # see `Segment`
     trunk: int = 0  # tokens that have been read, and not yet committed
     chain: list[int] = field(default_factory=list)  # the guesses that were read after them
 
@@ -28,6 +29,7 @@ class DraftModel(Network):
     def __init__(self, guesser: Guesser, cache: Cache) -> None:
         self._guesser, self._cache = guesser, cache
         self._context, self._known = guesser.context, guesser.tokens
+        self._short_length = guesser.runner.state.layout.short_length or guesser.context
         self._drafts: dict[Sequence, _Draft] = {}
 
     def predict(self, paths: abc.Mapping[Sequence, Path]) -> dict[Sequence, Beliefs]:
@@ -53,9 +55,11 @@ class DraftModel(Network):
             self._cache.close(draft.lease)
 
     def _catch_up(self, sequence: Sequence, rows: int) -> Question | None:
-        if sequence not in self._drafts:
-            tokens = self._readable(sequence.tokens)
-            self._drafts[sequence] = _Draft(self._cache.open(tokens, len(tokens) - 1, sequence.job.salt), tokens)
+        long = len(sequence.tokens) > self._short_length
+        if sequence not in self._drafts or self._drafts[sequence].long != long:
+            self.release(sequence)  # with LongRoPE's long factors, all is read again
+            tokens, salt = self._readable(sequence.tokens), bytes([long]) + sequence.job.salt
+            self._drafts[sequence] = _Draft(self._cache.open(tokens, len(tokens) - 1, salt), tokens, long)
         draft = self._drafts[sequence]
         self._settle(draft, sequence)
         lease, start = draft.lease, draft.lease.length
@@ -64,7 +68,8 @@ class DraftModel(Network):
             return None
         draft.trunk = len(trunk)
         wanted = int(start + len(trunk) == len(draft.tokens))
-        return Question(sequence, Segment(start, trunk, Tree(), wanted, lease.tables, lease.slots), draft.tokens, True)
+        segment = Segment(start, trunk, Tree(), wanted, lease.tables, lease.slots, long)
+        return Question(sequence, segment, draft.tokens, True)
 
     def _extend(self, sequence: Sequence, token: int) -> Question | None:
         draft = self._drafts[sequence]
@@ -73,7 +78,7 @@ class DraftModel(Network):
             return None
         start = lease.length + draft.trunk + len(draft.chain)
         draft.chain.append(token)
-        segment = Segment(start, [token], Tree(), 1, lease.tables, lease.slots[-2:])
+        segment = Segment(start, [token], Tree(), 1, lease.tables, lease.slots[-2:], draft.long)
         return Question(sequence, segment, draft.tokens, False)
 
     def _settle(self, draft: _Draft, sequence: Sequence) -> None:
