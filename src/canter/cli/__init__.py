@@ -13,7 +13,7 @@ INTERRUPTED = 130  # what a shell reports after Ctrl-C
 
 def main() -> None:
     # Start-up makes many objects and no garbage, and NumPy's own threads would only spin on the cores that we need.
-    gc.set_threshold(100_000)
+    gc.set_threshold(200_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from canter.cli.app import app
