@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 ORDERS = (3, 2, 1)  # lengths of the endings that are indexed
 LONGEST = 32  # beyond which a match is no surer
+COPYING = 8  # the length from which a match is taken for a copy
+NEARBY = 32  # tokens after the bookmark
 
 
 class SuffixMatch(NamedTuple):
@@ -12,6 +14,7 @@ class SuffixMatch(NamedTuple):
 
     position: int = 0
     length: int = 0
+    bookmark: int = 0  # where the answer last left off copying
 
 
 class Matches:
@@ -31,11 +34,22 @@ class Matches:
 
     def following(self, match: SuffixMatch, ending: tuple[int, ...]) -> SuffixMatch:
         """The best match for `ending`, given the one from before its last token."""
-        position, length = match
+        position, length, bookmark = match
+        if length >= COPYING:
+            bookmark = position
         length = length + 1 if length and self.tokens[position] == ending[-1] and position + 1 < len(self.tokens) else 0
         for order in ORDERS:
             if order <= length:
                 break
             if (found := self._latest.get(ending[-order:])) is not None:
-                return SuffixMatch(found, order)
-        return SuffixMatch(position + 1, min(length, LONGEST))
+                return SuffixMatch(self._just_after(bookmark, ending[-order:]) or found, order, bookmark)
+        return SuffixMatch(position + 1, min(length, LONGEST), bookmark)
+
+    def _just_after(self, bookmark: int, ending: tuple[int, ...]) -> int | None:
+        """An edit leaves the text that it copies for a few tokens, and comes back to about where it was."""
+        nearby = self.tokens[bookmark : min(bookmark + NEARBY, len(self.tokens) - 1)] if bookmark else ()
+        if ending[-1] in nearby:
+            for position, token in enumerate(nearby, bookmark + 1):
+                if token == ending[-1] and tuple(self.tokens[position - len(ending) : position]) == ending:
+                    return position
+        return None

@@ -85,7 +85,7 @@ class GuessSources:
         return {token: self._rates.of(kind) for token, kind in candidates.items()}
 
     def from_text(self, spot: Spot) -> dict[int, Kind]:
-        ending, (position, length) = spot
+        ending, (position, length, _) = spot
         matched = self._tokens[position] if length else None
         recycled, order = self.predictions.get(ending[-2:]), 2
         if recycled is None:
@@ -103,7 +103,7 @@ class GuessSources:
 
     def _with_beliefs(self, candidates: dict[int, Kind], spot: Spot, path: Path) -> dict[int, Kind]:
         """The network's word comes first. The text can second it, and what the text alone names is less likely."""
-        position, length = spot.match
+        position, length, _ = spot.match
         matched, strength = self._tokens[position] if length else None, 1 + (length >= 3) + (length >= 8)
         found: dict[int, Kind] = {}
         for token in candidates:
