@@ -14,7 +14,8 @@ from canter.errors import ModelError, RequestError, UnsupportedError
 from canter.graph.adapters import LowRank, terms_of
 from canter.graph.reference import evaluate
 from canter.models import open_model, trace
-from canter.models.adapters import BY_VALUE_HEAD, INTERLEAVED, TILED, with_adapters
+from canter.models.adapters import with_adapters
+from canter.models.families.qwen35 import BY_VALUE_HEAD
 from canter.runtime import Plan
 from canter.runtime.rewrite import add_adapters
 from tests.tiny import CONTEXT, GGUFS, HERE, MODELS, TOKENS, expected_logits, mean_kl
@@ -229,7 +230,8 @@ def test_both_kinds_of_file_give_the_same_matrices_but_for_those_listed(name):
         if not np.allclose(weight.values(), file.weights[key].values(), rtol=0.01, atol=1e-4)
     }
     architecture = file.family.architecture
-    assert different <= set(BY_VALUE_HEAD if architecture in TILED else INTERLEAVED.get(architecture, ()))
+    reordered = dict.fromkeys(["qwen35", "qwen35moe", "qwen4exp"], BY_VALUE_HEAD) | {"nemotron_h": ["attn_q", "attn_k"]}
+    assert different <= set(reordered.get(architecture, ()))  # any other family would need a `reorder_adapter`
 
 
 @pytest.mark.parametrize("name", [name for name in GGUFS if not name.startswith("nemotron")])

@@ -8,32 +8,21 @@ name of the tensor that it came from, which leads to its A.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.checkpoint.adapters import AdapterFile
 from canter.errors import ModelError, UnsupportedError
 from canter.graph.adapters import AdaptedWeight, LowRank
 from canter.graph.ops import Linear
-from canter.models.families.qwen35 import Qwen35Config
-from canter.models.family import find_family
+from canter.models.family import AdapterTerm, find_family
 from canter.models.heads.head import FLOAT_ERROR
 from canter.models.model import Model, trace
 from canter.models.rearranging import NamedWeights, transposed
 from canter.models.scope import Scope
 from canter.quant import Weight
 from canter.quant.decode import decode
-
-# llama.cpp's converter reorders the heads of some matrices, and their families' readers have no need to undo that. A
-# test holds that there are no others.
-TILED = ("qwen35", "qwen35moe", "qwen4exp")  # the architectures whose delta nets' value heads it tiles
-BY_VALUE_HEAD = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")
-INTERLEAVED = {"nemotron_h": ("attn_q", "attn_k")}  # no file says whether it has this order, so none is assumed
-
-Array: TypeAlias = NDArray[np.float32]
 
 
 def with_adapters(model: Model, adapters: Sequence[AdapterFile]) -> Model:
@@ -69,7 +58,10 @@ def _terms(adapter: AdapterFile, model: Model, plain: set[Weight]) -> Iterator[t
             raise ModelError(f"{adapter.path} is not an adapter of {model.name}: {sizes}")
         if adapter.output_matrix and stored == "lm_head.weight" and not _is_same(adapter.output_matrix, matrix):
             raise UnsupportedError(f"{adapter.path} replaces lm_head as a whole; merge it into its base model first")
-        halves = _in_order(down.values(), up.values(), adapter, name, model)
+        prefix, _, part = name.removesuffix(".weight").rpartition(".")
+        term = AdapterTerm(prefix, part, down.values(), up.values(), from_gguf=adapter.architecture is not None)
+        term = model.family.reorder_adapter(term, model)
+        halves = term.down, term.up
         if not all(np.isfinite(half).all() for half in halves):
             raise ModelError(f"{adapter.path} is damaged: it has numbers for {stored} that are not finite")
         # The model will multiply the matrix's whole result by any factor that its file has taken out.
@@ -84,29 +76,6 @@ def _no_place(adapter: AdapterFile, stored: str, model: Model) -> UnsupportedErr
         f"{adapter.path} adapts {stored:.200}, which is not a plain matrix of {model.name}'s language model; "
         "if it is an adapter of this model, merge it in first"
     )
-
-
-def _in_order(down: Array, up: Array, adapter: AdapterFile, name: str, model: Model) -> tuple[Array, Array]:
-    """With their heads in the order that the model's file has."""
-    (prefix, _, part), architecture = name.removesuffix(".weight").rpartition("."), model.family.architecture
-    from_gguf = adapter.architecture is not None
-    if part in INTERLEAVED.get(architecture, ()) and from_gguf != isinstance(model.checkpoint, GgufCheckpoint):
-        advice = "use a GGUF of the model" if from_gguf else "convert it with llama.cpp's convert_lora_to_gguf.py"
-        raise UnsupportedError(f"{adapter.path} adapts {name}, whose heads a GGUF has in another order; {advice}")
-    if not (
-        isinstance(model.config, Qwen35Config) and part in BY_VALUE_HEAD and f"{prefix}.ssm_out.weight" in model.weights
-    ):
-        return down, up
-    net = model.config.delta_net
-    if net.tiled == (from_gguf and architecture in TILED):
-        return down, up
-    sharing = net.value_heads // net.key_heads
-    grid = (net.key_heads, sharing) if net.tiled else (sharing, net.key_heads)
-    count = net.value_heads if part in ("ssm_alpha", "ssm_beta") else net.value_width
-    order = np.arange(count).reshape(*grid, -1).swapaxes(0, 1).ravel()
-    if part == "ssm_out":
-        return down[:, order], up
-    return down, np.concatenate([up[:-count], up[-count:][order]])  # values come after any queries and keys
 
 
 def _is_same(saved: Weight, own: Weight) -> bool:
@@ -129,7 +98,7 @@ def _read_as_model(adapter: AdapterFile, model: Model) -> NamedWeights:
     own_keys = model.checkpoint.keys.values
     checkpoint: Checkpoint
     if adapter.architecture is None:
-        if family.architecture == "gpt2":  # its layers' matrices are stored as (inputs, outputs), but not their Bs
+        if family.stores_transposed:  # which PEFT's Bs never are
             ups = {name: up if name == "lm_head.weight" else transposed(up) for name, up in ups.items()}
         kind = {"model_type": family.hub.names[0]} if family.hub else {}
         keys = Metadata(own_keys if isinstance(model.checkpoint, HubCheckpoint) else kind, origin)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from itertools import takewhile
 from pkgutil import iter_modules
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint
 from canter.errors import UnsupportedError
@@ -42,6 +45,16 @@ class HeadFamily:
     for_any_model: bool = False  # or else only for the families that name it
 
 
+class AdapterTerm(NamedTuple):
+    """What an adapter adds to one of the model's matrices: `up` times `down`."""
+
+    prefix: str  # of the matrix's name, such as blk.0
+    part: str  # such as attn_q
+    down: NDArray[np.float32]
+    up: NDArray[np.float32]
+    from_gguf: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family(Generic[OwnConfig]):
     architecture: str  # GGUF's name for it, where it has one
@@ -49,6 +62,9 @@ class Family(Generic[OwnConfig]):
     hub: Reader[HubCheckpoint, OwnConfig] | None = None
     gguf: Reader[GgufCheckpoint, OwnConfig] | None = None
     head: HeadFamily | None = None  # the draft head that its models are published with
+    stores_transposed: bool = False  # its safetensors hold the layers' matrices as (inputs, outputs)
+    # Needed only if llama.cpp's converter reorders some heads, and the GGUF reader leaves them so.
+    reorder_adapter: Callable[[AdapterTerm, "Model"], AdapterTerm] = lambda term, model: term
 
 
 def find_family(checkpoint: Checkpoint) -> tuple[Family[Any], Reader[Any, Any]]:

@@ -90,4 +90,5 @@ GPT2 = Family(
     forward=forward,
     hub=Reader(("gpt2",), hub_config, hub_weights),
     gguf=Reader(("gpt2",), gguf_config, gguf.read_weights),
+    stores_transposed=True,
 )

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from canter.checkpoint import GgufCheckpoint, HubCheckpoint, Metadata
-from canter.errors import ModelError
+from canter.errors import ModelError, UnsupportedError
 from canter.graph.ops import expert_linear, mix_experts, squared_relu
 from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
 from canter.models.config import MOST_HEAD_SIZE, MOST_LAYERS, Config, Experts, Layer, read_taps
 from canter.models.experts import choose, project_up
-from canter.models.family import Family, Reader
+from canter.models.family import AdapterTerm, Family, Reader
 from canter.models.layers import Outputs, embed_tokens, language_head, project, rms_norm, self_attention
 from canter.models.mamba import Mamba, gguf_mamba, hub_names, mamba_layer, refuse_limited_steps, with_mamba_vectors
+from canter.models.model import Model
 from canter.models.rearranging import NamedWeights, rename
 from canter.models.scope import Scope
 
@@ -189,9 +190,19 @@ def _gguf_layer(keys: Metadata, kv_heads: int, width: int, chosen: int) -> Layer
     return Layer(experts=experts)
 
 
+def reorder_adapter(term: AdapterTerm, model: Model) -> AdapterTerm:
+    """The converter may interleave the queries and keys. No file says whether it has, so none is assumed to."""
+    if term.part in ("attn_q", "attn_k") and term.from_gguf != isinstance(model.checkpoint, GgufCheckpoint):
+        advice = "use a GGUF of the model" if term.from_gguf else "convert it with llama.cpp's convert_lora_to_gguf.py"
+        matrix = f"{term.prefix}.{term.part}"
+        raise UnsupportedError(f"an adapter changes {matrix}, whose heads a GGUF has in another order; {advice}")
+    return term
+
+
 NEMOTRON_H = Family(
     architecture="nemotron_h",
     forward=forward,
     hub=Reader(("nemotron_h",), hub_config, hub_weights),
     gguf=Reader(("nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), gguf_config, gguf_weights),
+    reorder_adapter=reorder_adapter,
 )

@@ -5,6 +5,8 @@ from functools import partial
 from math import sqrt
 from typing import cast
 
+import numpy as np
+
 from canter.checkpoint import Checkpoint, GgufCheckpoint, HubCheckpoint, Metadata
 from canter.errors import ModelError
 from canter.graph.ops import delta_rule, normalize, sigmoid, silu, softplus
@@ -12,7 +14,7 @@ from canter.graph.tensor import Tensor
 from canter.models import gguf, hub
 from canter.models.config import MOST_HEAD_SIZE, Config, Layer, all_but_every, read_taps, with_experts, with_recurrent
 from canter.models.experts import feed_forward
-from canter.models.family import Family, HeadFamily, Reader
+from canter.models.family import AdapterTerm, Family, HeadFamily, Reader
 from canter.models.heads import mtp
 from canter.models.heads.head import Head
 from canter.models.hub.weights import USUAL_NAMES
@@ -39,6 +41,7 @@ from canter.models.rearranging import (
 )
 from canter.models.scope import Scope
 
+BY_VALUE_HEAD = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")  # the matrices that have a part for each
 LENGTH_EPS = 1e-6  # added to a query's or key's squared length
 FULL_EVERY = 4
 DENSE = ("qwen3_5", "qwen3_5_text", "qwen35")  # the architectures that have no experts
@@ -261,6 +264,23 @@ def _unfused(weights: NamedWeights, config: Qwen35Config) -> NamedWeights:
     return unfused(weights, config)
 
 
+def reorder_adapter(term: AdapterTerm, model: Model, converter_tiles: bool = True) -> AdapterTerm:
+    """Put a delta net's value heads in the order that the model's file has."""
+    if term.part not in BY_VALUE_HEAD or f"{term.prefix}.ssm_out.weight" not in model.weights:
+        return term
+    net = cast(Qwen35Config, model.config).delta_net
+    if net.tiled == (term.from_gguf and converter_tiles):
+        return term
+    sharing = net.value_heads // net.key_heads
+    grid = (net.key_heads, sharing) if net.tiled else (sharing, net.key_heads)
+    count = net.value_heads if term.part in ("ssm_alpha", "ssm_beta") else net.value_width
+    order = np.arange(count).reshape(*grid, -1).swapaxes(0, 1).ravel()
+    if term.part == "ssm_out":
+        return term._replace(down=term.down[:, order])
+    queries_and_keys, values = term.up[:-count], term.up[-count:]
+    return term._replace(up=np.concatenate([queries_and_keys, values[order]]))
+
+
 HEAD = HeadFamily(claims=partial(mtp.is_sidecar, architectures=("qwen35", "qwen35moe")), read=read_head)
 QWEN35 = Family(
     architecture="qwen35",
@@ -268,6 +288,7 @@ QWEN35 = Family(
     hub=Reader(("qwen3_5", "qwen3_5_text"), hub_config, hub_weights),
     gguf=Reader(("qwen35",), gguf_config, gguf_weights),
     head=HEAD,
+    reorder_adapter=reorder_adapter,
 )
 QWEN35_MOE = Family(
     architecture="qwen35moe",
@@ -275,4 +296,5 @@ QWEN35_MOE = Family(
     hub=Reader(("qwen3_5_moe", "qwen3_5_moe_text"), hub_config, hub_weights),
     gguf=Reader(("qwen35moe",), gguf_config, gguf_weights),
     head=HEAD,
+    reorder_adapter=reorder_adapter,
 )

@@ -60,4 +60,5 @@ QWEN3_NEXT = Family(
     hub=Reader(("qwen3_next",), qwen35.hub_config, hub_weights),
     gguf=Reader(("qwen3next",), gguf_config, gguf_weights),
     head=HeadFamily(claims=partial(mtp.is_sidecar, architectures=("qwen3next",)), read=qwen35.read_head),
+    reorder_adapter=partial(qwen35.reorder_adapter, converter_tiles=False),
 )

@@ -388,4 +388,5 @@ QWEN4 = Family(
     hub=Reader(tuple(name + nested for name in HUB_DEFAULTS for nested in ("", "_text")), hub_config, hub_weights),
     gguf=Reader(("qwen4exp",), gguf_config, gguf_weights),
     head=HEAD,
+    reorder_adapter=qwen35.reorder_adapter,
 )
