@@ -84,7 +84,7 @@ class Encoder(HostedModel):
             if not self._batch:
                 self._begin_batch()
             if self._batch:
-                self._program.check_weights()  # reading a mapped file that has been cut short would end the process
+                self._program.store.check()  # reading a mapped file that has been cut short would end the process
                 self._calls.popleft()()
                 if not self._calls:
                     self._finish_batch()
@@ -113,7 +113,7 @@ class Encoder(HostedModel):
             self._calls.extend(self._program.begin([work.texts[number] for work, number in self._batch]))
 
     def _finish_batch(self) -> None:
-        self._program.check_weights()
+        self._program.store.check()
         pooled = self._program.outputs["pooled"][: len(self._batch)]
         for (work, number), row in zip(self._batch, pooled, strict=True):
             if not np.isfinite(row).all():

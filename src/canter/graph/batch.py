@@ -35,7 +35,7 @@ class Slot(NamedTuple):
         return Slot(self.id, self.updates + guess.updates[-1:])
 
 
-_NO_SLOT = Slot(0)
+_STATELESS: tuple[int, ...] = 0, 0, 0, 0, -1  # a row's fields of recurrent state, in a model that has none
 
 
 class Segment(NamedTuple):
@@ -89,26 +89,29 @@ def rows_of(segment: Segment, first: int, tables: int, updates: list[int]) -> It
     start, trunk, (guesses, parents), _, _, slots, long, _ = segment
     length, trunk_end = len(trunk), start + len(trunk)
     stop = first + length + len(guesses)
-    slots = slots or [_NO_SLOT] * (stop - first + 1)
-
-    def state_fields(before: Slot, after: Slot) -> tuple[int, ...]:
-        listed = len(updates)
-        updates.extend(before.updates)
-        return before.id, listed, len(updates), after.id, after.updates[-1] if after.updates else -1
-
+    state = _STATELESS
     for index, token in enumerate(trunk):
+        if slots:
+            state = _state_fields(slots[index], slots[index + 1], updates)
         position = place = start + index
-        yield token, position, place, trunk_end, stop, stop, *state_fields(slots[index], slots[index + 1]), tables, long
+        yield token, position, place, trunk_end, stop, stop, *state, tables, long
 
-    states = {-1: slots[length]}  # after each guess, which has the updates of its ancestors and of no other guess
+    # After each guess, which has the updates of its ancestors and of no other guess.
+    states = {-1: slots[length]} if slots else {}
     positions: list[int] = []
     for index, parent in enumerate(parents):
         positions.append(trunk_end if parent < 0 else positions[parent] + 1)
         after = index + 1
         while after < len(parents) and parents[after] >= index:
             after += 1
-        before = states[parent]
-        states[index] = before.then(slots[length + index + 1])
-        state = state_fields(before, states[index])
+        if slots:
+            states[index] = states[parent].then(slots[length + index + 1])
+            state = _state_fields(states[parent], states[index], updates)
         place, end = trunk_end + index, first + length + after
         yield guesses[index], positions[index], place, trunk_end, end, stop, *state, tables, long
+
+
+def _state_fields(before: Slot, after: Slot, updates: list[int]) -> tuple[int, ...]:
+    listed = len(updates)
+    updates.extend(before.updates)
+    return before.id, listed, len(updates), after.id, after.updates[-1] if after.updates else -1

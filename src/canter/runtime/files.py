@@ -30,6 +30,9 @@ class OpenFiles:
         self._closing = ExitStack()
         self.close = weakref.finalize(self, self._closing.close)
 
+    def __len__(self) -> int:
+        return len(self._files)
+
     def hold(self, extent: Extent) -> FileIO:
         if extent.path not in self._files:
             file = self._closing.enter_context(open_file(extent.path, extent.end))

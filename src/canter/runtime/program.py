@@ -51,8 +51,8 @@ class Program:
         self.device, self.state, self.context = store.device, state, context
         self.tokens = _embedded_tokens(plan.graph, context)
         self.batch = Batch(state, plan.graph, self.device, tokens=self.tokens, context=context, max_rows=max_rows)
-        self._formats, self._store, self._kernels = plan.formats, store, kernels_for(self.device.target)
-        self._tables, self.check_weights = plan.tables, store.check
+        self._formats, self.store, self._kernels = plan.formats, store, kernels_for(self.device.target)
+        self._tables = plan.tables
         self._buffers = Buffers(plan.stages, plan.graph, self.device, max_rows)
         self.inputs, self.outputs = self._buffers.inputs, self._buffers.outputs
         self._attention = SparseLayers(state, self.batch, store)
@@ -72,7 +72,7 @@ class Program:
                 yield from self._matmul(stage, op, count, epilogue, buffers)
             case AdaptDown():
                 kernel = adapters.adapt_down(columns=head.inputs[0].width, rank=op.rank, epilogue=epilogue)
-                terms = self.batch.adapters(stage.narrow), place_down(op, self.batch.adapter_count, self._store)
+                terms = self.batch.adapters(stage.narrow), place_down(op, self.batch.adapter_count, self.store)
                 yield Launch(kernel, [count, *terms, *self._floats(head), *buffers])
             case Embed():
                 yield self._embed(op, count, epilogue, buffers)
@@ -81,7 +81,7 @@ class Program:
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
             case EmbedNgrams():
                 kernel = ngrams.embed_ngrams(hashing=op.hashing, format=op.table.format, epilogue=epilogue)
-                yield Launch(kernel, [count, self._store.table(op.table), *self._floats(head), *buffers])
+                yield Launch(kernel, [count, self.store.table(op.table), *self._floats(head), *buffers])
             case Spread():
                 kernel = streams.spread(width=head.inputs[1].width, epilogue=epilogue)
                 yield Launch(kernel, [count, *self._floats(head), *buffers])
@@ -96,7 +96,7 @@ class Program:
                 yield from self._attention.launches(head, op, self._floats(head), epilogue, buffers, stage.narrow)
             case Convolution():
                 kernel = recurrent.convolve(taps=op.taps.columns, epilogue=epilogue)
-                yield Launch(kernel, [*self._recurrent(head), self._store.vector(op.taps.values().T), *buffers])
+                yield Launch(kernel, [*self._recurrent(head), self.store.vector(op.taps.values().T), *buffers])
             case GatedRecurrence():
                 yield Launch(recurrent.rg_lru(epilogue=epilogue), [*self._recurrent(head), *buffers])
             case LinearAttention():
@@ -104,12 +104,12 @@ class Program:
                 yield Launch(kernel, [*self._recurrent(head), *buffers])
             case Pick():
                 kernel = rowwise.pick(widths=tuple(part.width for part in head.inputs), epilogue=epilogue)
-                tables = self._store.vector(op.columns, np.int32), self._store.vector(self._floats(head), np.int64)
+                tables = self.store.vector(op.columns, np.int32), self.store.vector(self._floats(head), np.int64)
                 yield Launch(kernel, [count, *tables, *buffers])
             case Route():
                 rule = {"softmax": op.softmax, "normalized": op.normalized, "scaled": bool(op.scales)}
                 kernel = experts.route(**rule, experts=head.inputs[0].width, epilogue=epilogue)
-                scales = self._store.vector(op.scales.values()) if op.scales else 0
+                scales = self.store.vector(op.scales.values()) if op.scales else 0
                 yield Launch(kernel, [count, *self._floats(head), scales, *buffers])
                 yield self._group_rows(head, count)
             case Mix():
@@ -126,15 +126,15 @@ class Program:
         format = self._formats[op.table]
         settings = {"format": format, "by_position": op.by_position, "held": op.held, "epilogue": epilogue}
         if op.table in self._tables:
-            return Launch(tables.embed(**settings), [count, self.batch.rows, self._store.table(op.table), *buffers])
-        matrix = self._store.matrix(((op.table,),), format)
+            return Launch(tables.embed(**settings), [count, self.batch.rows, self.store.table(op.table), *buffers])
+        matrix = self.store.matrix(((op.table,),), format)
         kernel = tables.embed_packed(**settings, packing=self._kernels.packing)
         return Launch(kernel, [count, self.batch.rows, matrix.address, matrix.stream_bytes, *buffers])
 
     def _matmul(self, stage: Stage, op: Linear, count: int, epilogue: Epilogue, buffers: list[int]) -> Iterator[Launch]:
         (x, *routes), columns = stage.producers[0].inputs, op.weights[0].columns
         products = tuple(each.op.weights for each in stage.producers if isinstance(each.op, Linear))
-        format, cache = self._formats[op.weights[0]], self._store.experts
+        format, cache = self._formats[op.weights[0]], self.store.experts
         inputs = self._buffers.place(x, Activations.of(format))
         aligned, routines = inputs.address % 16 == 0, self._kernels.routines(format)
         shape = matrices.Shape(format, columns, op.outputs, len(products), aligned, self.batch.max_rows)
@@ -147,7 +147,7 @@ class Program:
                 yield Launch(streaming.await_experts(), [used, groups, first, cache.function, streamed.number])
                 yield Launch(kernel, [used, groups, members, first, streamed.waves.step, *shared])
             return
-        matrix = self._store.matrix(products, format, op.blocks)
+        matrix = self.store.matrix(products, format, op.blocks)
         arguments: list[int | Kernel] = [*routines, matrix.address, matrix.stream_bytes, *inputs, *buffers]
         if routes:
             kernel = self._kernels.expert_matmul(shape=shape, shared_input=x.width == columns, epilogue=epilogue)
@@ -159,7 +159,7 @@ class Program:
         """Each layer has lists of its own, since the size of its stages is read from them."""
         total, chosen = routes.inputs[0].width, routes.width // 2
         sizes = 1, len(experts.Group._fields) * total, self.batch.max_rows * chosen
-        self._groups[routes] = lists = [self._store.vector(np.zeros(size), np.int64) for size in sizes]
+        self._groups[routes] = lists = [self.store.vector(np.zeros(size), np.int64) for size in sizes]
         return Launch(experts.group_rows(experts=total, chosen=chosen), [count, *self._buffers.place(routes), *lists])
 
     def _floats(self, tensor: Tensor) -> list[int]:
@@ -171,7 +171,7 @@ class Program:
         layout, (slots, updates) = self.state.layout, self.state.addresses[-2:]
         slots, updates = slots + layout.offsets[tensor], updates + layout.update_offsets[tensor]
         memory = [slots, layout.slot_bytes, updates, layout.update_bytes, self.batch.updates]
-        return [self.batch.count, self.batch.rows, self._store.vector(memory, np.int64), *self._floats(tensor)]
+        return [self.batch.count, self.batch.rows, self.store.vector(memory, np.int64), *self._floats(tensor)]
 
     def _epilogue(self, stage: Stage) -> tuple[Epilogue, list[int]]:
         """With the addresses of its buffers. They are arguments, so that all the layers share their kernels."""
@@ -194,14 +194,14 @@ class Program:
             case Constant(value):
                 return value
             case Vector(weight):
-                return addresses.read(Place(self._store.vector(weight.values()), 0))
+                return addresses.read(Place(self.store.vector(weight.values()), 0))
             case Input(name):
                 return addresses.read(self.inputs[name].place)
             case AdaptUp(weights) as op:
                 return Adapted(
                     inputs=addresses.read(self._buffers.place(tensor.inputs[0])),
                     adapters=addresses.number(self.batch.adapters(stage.narrow)),
-                    terms=addresses.number(place_up(op, self.batch.adapter_count, self._store)),
+                    terms=addresses.number(place_up(op, self.batch.adapter_count, self.store)),
                     widths=tuple(weight.rows for weight in weights),
                     rank=tensor.inputs[0].width // len(weights),
                 )
@@ -210,7 +210,7 @@ class Program:
         return addresses.read(self._buffers.place(tensor))
 
     def _bias(self, addresses: "_Addresses", weight: Weight, routes: Tensor | None = None) -> Expression:
-        address = self._store.vector(weight.values())
+        address = self.store.vector(weight.values())
         if routes:
             return ReadChosen(addresses.number(address), weight.columns, addresses.read(self._buffers.place(routes)))
         return addresses.read(Place(address, 0))

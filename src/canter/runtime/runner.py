@@ -21,18 +21,21 @@ class Runner:
         self.launches = [*program.launches, *tail]
         self.recorder: Recorder | None = None
         self._program = program  # which keeps the launches' memory alive
+        self._reads_files = program.store.reads_files
         self._run = self.device.bind(self.launches)
 
     def run(self, segments: Sequence[Segment]) -> None:
         self.write(segments)
-        self._program.check_weights()  # reading a mapped file that has been cut short would end the process
+        if self._reads_files:
+            self._program.store.check()  # reading a mapped file that has been cut short would end the process
         if self.recorder:
             self.recorder.run(segments)
         else:
             self._run()
         if self.state.moving:
             self.state.moved()
-        self._program.check_weights()
+        if self._reads_files:
+            self._program.store.check()
 
     def write(self, segments: Sequence[Segment]) -> None:
         self._program.batch.write(segments)

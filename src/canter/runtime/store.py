@@ -50,6 +50,10 @@ class WeightStore:
         """Programs that are made from now on read these experts as they choose them, and keep `room` bytes of them."""
         self.experts = ExpertCache(stages, room, self._files, self._read)
 
+    @property
+    def reads_files(self) -> bool:
+        return bool(self.experts or self._files)
+
     def check(self) -> None:
         """Raise an error if what is on disk has changed, or could not be read."""
         try:
