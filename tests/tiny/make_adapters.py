@@ -56,6 +56,7 @@ def make_adapter(folder, name, settings, llama_cpp=None):
         config = json.loads((saved / "adapter_config.json").read_text()) | {"base_model_name_or_path": name}
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=1) + "\n")
         if llama_cpp:
+            (saved / "README.md").unlink()  # whose path to the base model the converter would copy
             shutil.copy(HERE / name / "config.transformers5.json", saved / "config.json")
             converter = [sys.executable, f"{llama_cpp}/convert_lora_to_gguf.py", "--base", saved, "--outtype", "f16"]
             subprocess.run([*converter, "--outfile", folder / "adapter.gguf", saved], check=True, capture_output=True)
