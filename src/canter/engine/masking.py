@@ -39,10 +39,14 @@ class Masking:
     def settle(self, *, alone: bool) -> Iterator[tuple[Sequence, Ending | Exception]]:
         """Make the `unsettled` sequences ready, as far as time allows. Give those that turn out to have ended."""
         self._slow = {group: cursor for group, cursor in self._slow.items() if cursor.busy}
+        awaited: list[Cursor] = []  # whose earlier work holds a sequence back
         for sequence, group in self.unsettled.items():
             cursor = sequence.cursor
             assert cursor
-            if cursor.busy or sequence in self._started or (cursor.slow and group in self._slow):
+            if sequence in self._started:
+                continue
+            if cursor.busy or (cursor.slow and group in self._slow):
+                awaited.append(cursor if cursor.busy else self._slow.get(group, cursor))
                 continue
             self._started.add(sequence)
             cursor.busy = True
@@ -52,6 +56,8 @@ class Masking:
             else:
                 self._quick.append((cursor, cursor.settle))
         self._finish_quick(time.perf_counter() + self._patience, alone)
+        if not all(cursor.busy for cursor in awaited):  # this thread may have done that work, and then none would wake
+            self._wake()
         for sequence in list(self._started):
             assert sequence.cursor
             if not sequence.cursor.busy:
