@@ -107,9 +107,7 @@ class Host:
 
     def _serve(self) -> None:
         while True:
-            busy = False
-            for step in self.steppers:
-                busy |= step()
+            busy = sum(step() for step in self.steppers)  # a loop's variable would keep a closed model's memory
             # Only the commands that have come so far, so that a flood of them cannot hold the steps up.
             for _ in range(self._commands.qsize() or not busy):
                 if not self._obey(self._commands.get()):
